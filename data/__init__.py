@@ -1,0 +1,1 @@
+"""Readers, row formats, splits and chat rendering."""

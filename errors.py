@@ -1,0 +1,25 @@
+"""The failures that are reported as a plain message, without a traceback."""
+
+
+class TuneyardError(Exception):
+    """A failure whose message says it all. Trying again would fail the same way. The command exits with 1."""
+
+
+class UserError(TuneyardError):
+    """A mistake in the input. The message names the file, row or key, and the mend. The command exits with 2."""
+
+
+class TransientError(TuneyardError):
+    """A failure that may pass, such as a network fault or a lost worker. Tasks retry it."""
+
+
+class BadRow(Exception):
+    """One row cannot be used. It is counted under `reason` and listed with its file, line and `detail`."""
+
+    def __init__(self, reason: str, detail: str) -> None:
+        super().__init__(reason, detail)
+        self.reason = reason
+        self.detail = detail
+
+    def __str__(self) -> str:
+        return self.detail

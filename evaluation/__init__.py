@@ -1,0 +1,1 @@
+"""What all scorers share: metrics, generation and the comparison of two models."""

@@ -1,0 +1,1 @@
+"""Example recipes with their data."""

@@ -1,0 +1,1 @@
+"""Loading, adapters, quantisation and prefix sharing."""

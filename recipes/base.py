@@ -1,0 +1,286 @@
+"""The settings that every method shares."""
+
+import re
+from collections.abc import Iterator
+from typing import Any, ClassVar, Literal, Self
+
+from pydantic import Field, field_validator, model_validator
+
+from .fields import (
+    LocalPath,
+    Location,
+    Locations,
+    NameOrCode,
+    Names,
+    NamesOrCode,
+    OptionalLocation,
+    OptionalPath,
+    Settings,
+)
+
+_SECRET_NAME = re.compile(r"(^|_)(ACCESS_KEY|API_?KEY|SECRET|PASSWORD|PASSWD|CREDENTIALS)(_|$)|(^|_)TOKEN$")
+_SECRET_VALUE = re.compile(
+    r"\bhf_[A-Za-z0-9]{30,}|^\w+://[^/\s]*:[^/\s]*@|^\w+://\S*[?&][\w-]*(?i:signature|sig|token)="
+)
+
+
+class TokenizerSettings(Settings):
+    name: OptionalLocation = Field(None, description="Another tokenizer than the model's: a Hub id or a folder.")
+    special_tokens: Names = Field(
+        default_factory=list, description="Tokens to add to the vocabulary. Their embeddings are trained and saved."
+    )
+
+
+class ModelSettings(Settings):
+    name: Location = Field(min_length=1, description="The model to start from: a Hub id or a folder.")
+    revision: str | None = Field(None, description="A branch, tag or commit of a Hub model.")
+    adapter: OptionalLocation = Field(
+        None,
+        description="Keep training this LoRA adapter: a folder, a Hub id, an earlier run's folder, or the name of "
+        "an earlier recipe in `output_dir` (its current release).",
+    )
+    quantization: Literal["none", "4bit", "8bit"] = Field(
+        "none", description="Hold the frozen weights in 4 bits (QLoRA: nf4, double quantisation) or in 8 bits."
+    )
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = Field(
+        "auto", description="The precision of the computation. auto: bfloat16 or float16 on CUDA, else float32."
+    )
+    attention: str | None = Field(
+        None, description="transformers' attention implementation, such as sdpa, eager or flash_attention_2."
+    )
+    trust_remote_code: bool = Field(False, description="Run the Python code that comes with the model.")
+    tokenizer: TokenizerSettings = Field(
+        default_factory=TokenizerSettings, description="Changes to the tokenizer. A plain string is its `name`."
+    )
+    class_: NameOrCode = Field(None, alias="class", description="Your own model class, as module:Class.")
+    config: dict[str, Any] = Field(default_factory=dict, description="Values that override the model's config.json.")
+
+    @field_validator("tokenizer", mode="before")
+    @classmethod
+    def _name_alone(cls, value: Any) -> Any:
+        return {"name": value} if isinstance(value, str) else value
+
+    @field_validator("quantization", mode="before")
+    @classmethod
+    def _null_is_none(cls, value: Any) -> Any:
+        return value or "none"
+
+
+class LoraSettings(Settings):
+    enabled: bool = Field(True, description="Train a LoRA adapter. false trains every weight.")
+    r: int | None = Field(None, ge=1, description="The adapter's rank. Default: 16, or that of `model.adapter`.")
+    alpha: int | None = Field(None, ge=1, description="The adapter's scale. Default: 32, or that of `model.adapter`.")
+    dropout: float = Field(0.0, ge=0, lt=1, description="Dropout on the adapter's input.")
+    target_modules: Names = Field(
+        default_factory=lambda: ["all-linear"],
+        min_length=1,
+        description="The layers that get an adapter: all-linear, or names such as q_proj.",
+    )
+    modules_to_save: Names = Field(default_factory=list, description="Modules to train whole, beside the adapter.")
+
+
+class DataSettings(Settings):
+    train: Locations = Field(
+        min_length=1, description="A file, folder, glob, fsspec URL or Hub data set, or a list of them."
+    )
+    validation: Locations = Field(
+        default_factory=list, description="The rows that pick the checkpoint. Split from `train` when absent."
+    )
+    test: Locations = Field(
+        default_factory=list, description="The rows that give the reported numbers. Split from `train` when absent."
+    )
+    validation_fraction: float = Field(0.05, ge=0, lt=1, description="The share split off for validation; 0 for none.")
+    test_fraction: float = Field(0.05, ge=0, lt=1, description="The share split off for the test; 0 for none.")
+    columns: dict[str, str] = Field(
+        default_factory=dict,
+        description="Our name for a column: yours. Detected when absent. Rows with one `group` stay in one split.",
+    )
+    max_length: int | None = Field(
+        2048, ge=2, description="The most tokens in a row. null, or more than the model takes, means the model's limit."
+    )
+    max_rows: int | None = Field(None, ge=1, description="Train on a seeded sample of this many rows.")
+    max_bad_fraction: float = Field(
+        0.05, ge=0, le=1, description="Stop before training when more than this share of the rows cannot be read."
+    )
+
+    @model_validator(mode="after")
+    def _leave_rows_to_train_on(self) -> Self:
+        if self.validation_fraction + self.test_fraction >= 1:
+            raise ValueError("validation_fraction and test_fraction leave no rows to train on. Lower them")
+        return self
+
+
+class TrainSettings(Settings):
+    batch_size: int = Field(16, ge=1, description="Rows in an optimizer step, over all devices.")
+    num_train_epochs: float = Field(1, gt=0, description="Passes over the training rows.")
+    max_steps: int | None = Field(None, ge=1, description="Take this many steps, whatever `num_train_epochs` says.")
+    learning_rate: float | None = Field(
+        None, gt=0, description="The peak learning rate. Default: the method's, which is lower without LoRA."
+    )
+    optim: NameOrCode = Field(
+        None,
+        description="An optimizer by its transformers name, or module:Class. Default: AdamW; for a quantised model "
+        "on a GPU, paged 8-bit AdamW.",
+    )
+    optim_args: dict[str, Any] = Field(default_factory=dict, description="Keyword arguments for the optimizer.")
+    lr_scheduler_type: str = Field("linear", description="The learning-rate schedule, by its transformers name.")
+    warmup_steps: float = Field(0, ge=0, description="Steps of warm-up; under 1, a share of all steps.")
+    weight_decay: float = Field(0.0, ge=0, description="Weight decay.")
+    max_grad_norm: float = Field(1.0, ge=0, description="Clip the gradient to this norm; 0 for no clipping.")
+    logging_steps: int = Field(1, ge=1, description="Steps between rows of metrics.csv.")
+    eval_steps: int | None = Field(
+        None, ge=1, description="Steps between validations. Default: a quarter of the run, from 10 to 500."
+    )
+    save_steps: int | None = Field(
+        None, ge=1, description="Steps between checkpoints, beside the one taken at each validation."
+    )
+    save_total_limit: int = Field(2, ge=1, description="The newest checkpoints to keep. The best one is kept too.")
+    early_stopping_patience: int | None = Field(
+        None, ge=1, description="Stop after this many validations in a row without a lower loss."
+    )
+    keep: Literal["best", "last"] = Field(
+        "best", description="The weights that become the model: those with the lowest validation loss, or the last."
+    )
+    resume_from_checkpoint: OptionalPath = Field(
+        None, description="A Trainer checkpoint from elsewhere to go on from. A run resumes its own by itself."
+    )
+    extra: dict[str, Any] = Field(
+        default_factory=dict, description="Other arguments of the underlying trainer. They may change with its version."
+    )
+
+
+class EvaluateSettings(Settings):
+    metrics: NamesOrCode = Field(
+        default_factory=list, description="Metrics beside the loss: built-in names, or your own as module:function."
+    )
+    max_rows: int = Field(500, ge=1, description="Score a fixed sample of at most this many test rows.")
+
+
+class GateSettings(Settings):
+    metric: str = Field("loss", description="The metric by which a measurably worse model is refused.")
+
+
+class HubSettings(Settings):
+    repo_id: str | None = Field(
+        None, pattern=r"^(\w[\w.-]*/)?\w[\w.-]*$", description="Publish each release to this Hub repository."
+    )
+    private: bool = Field(True, description="Create the repository private, and refuse to push to a public one.")
+    merge: bool = Field(False, description="Publish the adapter merged into its base model.")
+    checkpoints: bool = Field(False, description="Also upload each checkpoint, to the branch `checkpoints`.")
+    token_block: str | None = Field(
+        None, description="The name of a Prefect Secret block that holds the Hub token. Default: HF_TOKEN or the login."
+    )
+
+
+class WandbSettings(Settings):
+    project: str | None = Field(None, description="Log to this Weights & Biases project.")
+    entity: str | None = Field(None, description="The W&B user or team.")
+    group: str | None = Field(None, description="The W&B group.")
+    name: str | None = Field(None, description="The run's name in W&B. Default: the recipe's name and the run id.")
+    tags: Names = Field(default_factory=list, description="W&B tags.")
+    mode: Literal["online", "offline"] | None = Field(
+        None, description="offline keeps the log in the run folder, for `wandb sync`. Default: WANDB_MODE, or online."
+    )
+    key_block: str | None = Field(
+        None, description="The name of a Prefect Secret block that holds the API key. Default: WANDB_API_KEY."
+    )
+
+
+class ComputeSettings(Settings):
+    processes: int | Literal["auto"] = Field("auto", description="Training processes. auto: one a GPU, or one.")
+    micro_batch_tokens: int | Literal["auto"] = Field(
+        "auto", description="The most tokens in one forward pass. A longer row runs alone."
+    )
+    activation_checkpointing: bool | Literal["auto"] = Field(
+        "auto", description="Recompute activations to save memory. auto: only when the longest row would not fit."
+    )
+    share_prefixes: bool | Literal["auto"] = Field(
+        "auto", description="Compute the common beginnings of a step's rows once. auto: wherever the result is equal."
+    )
+    fused_kernels: bool = Field(
+        False, description="Use the Hub's fused GPU kernels (transformers' `use_kernels`). Ignored without CUDA."
+    )
+    env: dict[str, str] = Field(default_factory=dict, description="Environment variables for the heavy steps.")
+
+    @field_validator("processes", "micro_batch_tokens")
+    @classmethod
+    def _positive(cls, value: int | str) -> int | str:
+        if isinstance(value, int) and value < 1:
+            raise ValueError("must be auto, or 1 or more")
+        return value
+
+    @field_validator("env")
+    @classmethod
+    def _no_secret_names(cls, env: dict[str, str]) -> dict[str, str]:
+        for name in env:
+            if _SECRET_NAME.search(name.upper()):
+                raise ValueError(f"{name} is a secret, and recipes are stored and shown. Set it in the environment")
+        return env
+
+
+class Recipe(Settings):
+    """What to train, on what, and where the result goes. Each method has its own subclass."""
+
+    # The default peak learning rates with LoRA and without.
+    learning_rates: ClassVar[tuple[float, float]] = (2e-4, 2e-5)
+
+    method: str = Field(description="The training method.")
+    name: str | None = Field(
+        None, description="The name of this line of releases. Default: the recipe file's stem, or the method."
+    )
+    seed: int = Field(42, ge=0, lt=2**32, description="Seeds the weights, the order of the rows and every sample.")
+    output_dir: LocalPath = Field("runs", description="The folder for runs, the registry and prepared data.")
+    model: ModelSettings = Field(description="The model to start from.")
+    lora: LoraSettings = Field(default_factory=LoraSettings, description="The adapter.")
+    data: DataSettings = Field(description="The rows.")
+    train: TrainSettings = Field(default_factory=TrainSettings, description="The optimisation.")
+    evaluate: EvaluateSettings = Field(default_factory=EvaluateSettings, description="How models are scored.")
+    gate: GateSettings = Field(default_factory=GateSettings, description="What a model must pass to be released.")
+    hub: HubSettings = Field(default_factory=HubSettings, description="Publishing to the Hugging Face Hub.")
+    wandb: WandbSettings = Field(default_factory=WandbSettings, description="Tracking in Weights & Biases.")
+    compute: ComputeSettings = Field(
+        default_factory=ComputeSettings, description="Speed and memory. Nothing here changes the mathematics."
+    )
+
+    @property
+    def line(self) -> str:
+        """The name that runs and releases are filed under."""
+        return self.name or self.method
+
+    @property
+    def learning_rate(self) -> float:
+        return self.train.learning_rate or self.learning_rates[0 if self.lora.enabled else 1]
+
+    @field_validator("name")
+    @classmethod
+    def _folder_name(cls, name: str | None) -> str | None:
+        if name is not None and not re.fullmatch(r'[^\x00-\x1f/\\:*?"<>|. ][^\x00-\x1f/\\:*?"<>|]{0,99}', name):
+            raise ValueError('names a folder: use up to 100 characters, none of / \\ : * ? " < > |, and no leading dot')
+        return name
+
+    @model_validator(mode="after")
+    def _settings_fit_together(self) -> Self:
+        if not self.lora.enabled and self.model.quantization != "none":
+            raise ValueError("quantised weights cannot be trained. Turn lora.enabled on, or model.quantization to none")
+        if not self.lora.enabled and self.model.adapter:
+            raise ValueError(
+                "model.adapter needs lora.enabled. To train all of its weights, merge it with `tuneyard export` "
+                "and name the result in model.name"
+            )
+        if self.hub.checkpoints and not self.hub.repo_id:
+            raise ValueError("hub.checkpoints needs hub.repo_id")
+        for key, text in _texts(self.model_dump()):
+            if _SECRET_VALUE.search(text):
+                raise ValueError(f"{key} holds a credential, and recipes are stored and shown. Use the environment")
+        return self
+
+
+def _texts(value: Any, key: str = "") -> Iterator[tuple[str, str]]:
+    if isinstance(value, str):
+        yield key, value
+    elif isinstance(value, list):
+        for item in value:
+            yield from _texts(item, key)
+    elif isinstance(value, dict):
+        for name, item in value.items():
+            yield from _texts(item, f"{key}.{name}" if key else name)

@@ -1,0 +1,24 @@
+"""The settings that the chat methods share."""
+
+from pydantic import Field
+
+from .base import DataSettings, EvaluateSettings
+from .fields import NamesOrCode, PathOrName
+
+
+class ChatDataSettings(DataSettings):
+    system_prompt: str | None = Field(None, description="The system turn of every dialogue that has none of its own.")
+    chat_template: PathOrName = Field(
+        None, description="A Jinja file to use in place of the model's chat template, or `chatml` for ours."
+    )
+
+
+class GenerationSettings(EvaluateSettings):
+    metrics: NamesOrCode = Field(
+        default_factory=lambda: ["exact_match"],
+        description="Metrics of generated answers: exact_match, valid_json, or your own as module:function. The loss "
+        "is always scored. With an empty list, only a few sample answers are generated.",
+    )
+    max_new_tokens: int | None = Field(
+        None, ge=1, description="The longest answer to generate. Default: somewhat over the references' length."
+    )

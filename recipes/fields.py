@@ -1,0 +1,121 @@
+"""The kinds of value that a recipe holds, and how those that name files are made absolute."""
+
+import glob
+import os
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, model_validator
+
+_HUB_ID = re.compile(r"[\w][\w.-]*(/[\w][\w.-]*)?([@:][\w.@:/-]+)?")
+_DATA_FILE = re.compile(r"\.(jsonl?|ndjson|csv|tsv|txt|smi|parquet|arrow|xlsx?|gz)$", re.IGNORECASE)
+
+
+class Settings(BaseModel):
+    """A section of a recipe. It refuses keys that it does not know."""
+
+    model_config = ConfigDict(
+        extra="forbid",
+        serialize_by_alias=True,
+        coerce_numbers_to_str=True,
+        allow_inf_nan=False,
+        hide_input_in_errors=True,
+    )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _skip_empty_sections(cls, values: Any) -> Any:
+        """YAML reads a heading whose keys are all commented out as null."""
+        if not isinstance(values, dict):
+            return values
+        sections = {field.alias or name for name, field in cls.model_fields.items() if field.default_factory}
+        return {key: value for key, value in values.items() if value is not None or key not in sections}
+
+
+@dataclass(frozen=True)
+class Anchor:
+    """Marks a field that may name a file: `resolve(value, folder)` makes it absolute."""
+
+    resolve: Callable[[str, Path], str]
+
+
+def _path(value: str, folder: Path) -> str:
+    return os.path.normpath(folder / Path(value).expanduser())
+
+
+def _path_or_remote(value: str, folder: Path) -> str:
+    if "://" in value:
+        return value
+    path = _path(value, folder)
+    if Path(path).exists():
+        return path
+    if glob.has_magic(value):
+        return _path(value, Path(glob.escape(str(folder))))
+    return value if _HUB_ID.fullmatch(value) and not _DATA_FILE.search(value) else path
+
+
+def _code(value: str, folder: Path) -> str:
+    module, _, name = value.rpartition(":")
+    if not module:
+        return value
+    if module.endswith(".py"):
+        return f"{_path(module, folder)}:{name}"
+    file = _path(module.replace(".", "/") + ".py", folder)
+    return f"{file}:{name}" if Path(file).is_file() else value
+
+
+def _path_or_name(value: str, folder: Path) -> str:
+    path = _path(value, folder)
+    return value if value.isidentifier() and not Path(path).is_file() else path
+
+
+def _as_text(value: Any) -> Any:
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def _as_list(value: Any) -> Any:
+    if value is None:
+        return []
+    return [_as_text(item) for item in (value if isinstance(value, list | tuple | set) else [value])]
+
+
+LocalPath = Annotated[str, Anchor(_path), BeforeValidator(_as_text)]
+OptionalPath = Annotated[str | None, Anchor(_path), BeforeValidator(_as_text)]
+PathOrName = Annotated[str | None, Anchor(_path_or_name), BeforeValidator(_as_text)]
+Location = Annotated[str, Anchor(_path_or_remote), BeforeValidator(_as_text)]
+OptionalLocation = Annotated[str | None, Anchor(_path_or_remote), BeforeValidator(_as_text)]
+Locations = Annotated[list[str], Anchor(_path_or_remote), BeforeValidator(_as_list)]
+NameOrCode = Annotated[str | None, Anchor(_code)]
+NamesOrCode = Annotated[list[str], Anchor(_code), BeforeValidator(_as_list)]
+Names = Annotated[list[str], BeforeValidator(_as_list)]
+
+
+def fields_of(settings: type[BaseModel]) -> dict[str, Any]:
+    """A section's fields, by the key that a recipe file uses."""
+    return {field.alias or name: field for name, field in settings.model_fields.items()}
+
+
+def section_of(field: Any) -> type[Settings] | None:
+    annotation = field.annotation
+    return annotation if isinstance(annotation, type) and issubclass(annotation, Settings) else None
+
+
+def anchored(values: dict[str, Any], settings: type[Settings], folder: Path) -> dict[str, Any]:
+    """`values` with every relative path resolved against `folder`. Hub ids and URLs stay as they are."""
+    result = dict(values)
+    for key, field in fields_of(settings).items():
+        value = values.get(key)
+        section = section_of(field)
+        if section and isinstance(value, str) and "name" in section.model_fields and key in ("model", "tokenizer"):
+            value = {"name": value}
+        if section and isinstance(value, dict):
+            result[key] = anchored(value, section, folder)
+        for anchor in (item for item in field.metadata if isinstance(item, Anchor)):
+            if isinstance(value, str) and value:
+                result[key] = anchor.resolve(value, folder)
+            elif isinstance(value, list):
+                result[key] = [anchor.resolve(item, folder) if isinstance(item, str) else item for item in value]
+    return result

@@ -1,0 +1,148 @@
+"""Reads a recipe from YAML and `key=value` overrides."""
+
+import codecs
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, TypeVar, get_args
+
+import yaml
+from pydantic import ValidationError
+
+from ..errors import UserError
+from .base import Recipe
+from .fields import Settings, anchored, fields_of, section_of
+from .mistakes import explain, nearest
+from .sft import SFTRecipe
+
+RECIPES: dict[str, type[Recipe]] = {
+    "sft": SFTRecipe,
+}
+
+R = TypeVar("R", bound=Recipe)
+
+
+class _Loader(yaml.SafeLoader):
+    """YAML as people mean it: 1e-3 is a number, a date is text, and a key given twice is a mistake."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode):
+                if key.value in seen:
+                    raise yaml.MarkedYAMLError(problem=f'"{key.value}" is given twice', problem_mark=key.start_mark)
+                seen.add(key.value)
+        return super().construct_mapping(node, deep)
+
+
+_Loader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"[-+]?\d+\.?\d*[eE][-+]?\d+$"), "-+0123456789")
+_Loader.add_constructor("tag:yaml.org,2002:timestamp", yaml.SafeLoader.construct_yaml_str)
+
+
+def load_recipe(path: str | os.PathLike[str], overrides: Sequence[str] = ()) -> Recipe:
+    """Read a recipe file, and apply overrides such as `train.learning_rate=1e-3`.
+
+    Paths in the file are relative to the file, and those in overrides to the working directory.
+    """
+    return read_recipe(Path(path), overrides, default_method="sft")
+
+
+def read_recipe(file: Path, overrides: Sequence[str], default_method: str) -> Recipe:
+    values = _read_yaml(file)
+    methods = [override.partition("=")[2] for override in overrides if override.startswith("method=")]
+    settings = recipe_class(methods[-1] if methods else values.get("method", default_method))
+    values = anchored(values, settings, file.absolute().parent)
+    if values.get("name") is None:
+        values["name"] = file.stem
+    return build_recipe(settings, values, overrides, source=str(file))
+
+
+def with_overrides(recipe: R, overrides: Sequence[str] = ()) -> R:
+    """A copy of the recipe with the overrides applied and every path absolute."""
+    return build_recipe(type(recipe), recipe.model_dump(), overrides)
+
+
+def build_recipe(settings: type[R], values: dict[str, Any], overrides: Sequence[str] = (), source: str = "") -> R:
+    values = anchored(values, settings, Path.cwd())
+    for override in overrides:
+        _apply(override, values, settings)
+    try:
+        recipe = settings.model_validate(values)
+        # Defaults such as output_dir are relative too.
+        return settings.model_validate(anchored(recipe.model_dump(), settings, Path.cwd()))
+    except ValidationError as error:
+        overridden = [override.partition("=")[0] for override in overrides]
+        raise UserError(explain(error, settings, source, overridden)) from None
+
+
+def recipe_class(method: Any) -> type[Recipe]:
+    name = str(method)
+    if name not in RECIPES:
+        raise UserError(f'There is no method "{name}".{nearest(name, RECIPES)} The methods are: {", ".join(RECIPES)}.')
+    return RECIPES[name]
+
+
+def dump_recipe(recipe: Recipe) -> str:
+    return yaml.safe_dump(recipe.model_dump(), sort_keys=False, allow_unicode=True, width=120)
+
+
+def _read_yaml(file: Path) -> dict[str, Any]:
+    try:
+        content = file.read_bytes()
+    except OSError as error:
+        raise UserError(f"{file}: {error.strerror}. Name a recipe file; `tuneyard init` writes one.") from None
+    try:
+        utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        values = yaml.load(content.decode("utf-16" if utf16 else "utf-8-sig"), _Loader)
+    except UnicodeDecodeError as error:
+        line = content.count(b"\n", 0, error.start) + 1
+        raise UserError(f"{file}, line {line}: this is not UTF-8. Save the recipe as UTF-8.") from None
+    except yaml.MarkedYAMLError as error:
+        place = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise UserError(
+            f"{file}{place}: {error.problem}. Mend the YAML: indent with spaces, and quote text that holds a colon."
+        ) from None
+    except yaml.YAMLError:
+        raise UserError(f"{file} is not a YAML file. `tuneyard init` writes a recipe.") from None
+    if not isinstance(values, dict):
+        raise UserError(f"{file} holds no recipe. It needs at least model.name and data.train; see `tuneyard init`.")
+    return values
+
+
+def _apply(override: str, values: dict[str, Any], settings: type[Settings]) -> None:
+    key, equals, text = override.partition("=")
+    if not equals or not key:
+        raise UserError(f'"{override}" is not an override. Write key=value, such as train.learning_rate=1e-3.')
+    path = key.split(".")
+    change: Any = _parse(text, _annotation(path, settings), key)
+    for part in reversed(path):
+        change = {part: change}
+    _merge(values, anchored(change, settings, Path.cwd()))
+
+
+def _annotation(path: list[str], settings: type[Settings]) -> Any:
+    field = fields_of(settings).get(path[0])
+    if field is None or len(path) == 1:
+        return field and field.annotation
+    section = section_of(field)
+    return _annotation(path[1:], section) if section else (get_args(field.annotation) or [None])[-1]
+
+
+def _parse(text: str, annotation: Any, key: str) -> Any:
+    """Text for a text field stays as typed, so a prompt may hold a colon or a #. Anything else is YAML."""
+    if annotation in (str, str | None) or (annotation == list[str] and not text.startswith("[")):
+        return None if text in ("null", "") and annotation is not str else text
+    try:
+        return yaml.load(text, _Loader)
+    except yaml.YAMLError:
+        raise UserError(f"{key}: the value is not valid YAML. Write a list as [a,b] and a table as {{a: b}}.") from None
+
+
+def _merge(values: dict[str, Any], changes: dict[str, Any]) -> None:
+    for key, change in changes.items():
+        if change and isinstance(change, dict) and isinstance(values.get(key), dict):
+            values[key] = dict(values[key])
+            _merge(values[key], change)
+        else:
+            values[key] = change

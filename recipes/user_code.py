@@ -1,0 +1,58 @@
+"""Finds the function or class that a recipe names as `module:name`."""
+
+import hashlib
+import importlib
+import importlib.util
+import sys
+from pathlib import Path
+from typing import Any
+
+from ..errors import UserError
+
+
+def import_object(reference: str, key: str) -> Any:
+    """Import `module:name` or `/path/file.py:name`. `key` is the recipe key to blame."""
+    location, _, name = reference.rpartition(":")
+    if not location:
+        raise UserError(f'{key}: write "{reference}" as module:name.')
+    if location.endswith(".py"):
+        file = Path(location)
+        if not file.is_file():
+            raise UserError(f"{key}: there is no file {file}.")
+        # On the path, so that the file can import its neighbours.
+        if str(file.parent) not in sys.path:
+            sys.path.append(str(file.parent))
+    try:
+        module = _import_file(Path(location)) if location.endswith(".py") else importlib.import_module(location)
+    except Exception as error:
+        raise UserError(
+            f"{key}: importing {location} failed ({type(error).__name__}: {error}). "
+            "Put the module beside the recipe, or install it."
+        ) from error
+    if not hasattr(module, name):
+        raise UserError(f'{key}: {location} defines no "{name}".')
+    return getattr(module, name)
+
+
+def code_identity(reference: str) -> str:
+    """What a cache key holds for a reference: the content of a file, wherever it lies; else the name."""
+    location, _, name = reference.rpartition(":")
+    if location.endswith(".py") and Path(location).is_file():
+        return f"{hashlib.sha256(Path(location).read_bytes()).hexdigest()}:{name}"
+    return reference
+
+
+def _import_file(file: Path) -> Any:
+    name = file.stem
+    if name in sys.modules and getattr(sys.modules[name], "__file__", None) != str(file):
+        name = f"{name}_{hashlib.sha256(bytes(file)).hexdigest()[:8]}"
+    if name not in sys.modules:
+        spec = importlib.util.spec_from_file_location(name, file)
+        assert spec and spec.loader
+        sys.modules[name] = importlib.util.module_from_spec(spec)
+        try:
+            spec.loader.exec_module(sys.modules[name])
+        except BaseException:
+            del sys.modules[name]
+            raise
+    return sys.modules[name]

@@ -1,0 +1,1 @@
+"""Run folders, the registry, reports, model cards and Hub releases."""

@@ -1,0 +1,174 @@
+"""The typed records that steps hand on and that run folders hold."""
+
+import json
+from pathlib import Path
+from typing import ClassVar, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from ..errors import UserError
+from .files import write_text
+
+
+class Record(BaseModel):
+    model_config = ConfigDict(ser_json_inf_nan="null")
+
+
+class StoredRecord(Record):
+    """A record that is a JSON file of its own."""
+
+    newest_format: ClassVar[int] = 1
+
+    format_version: int = 1
+
+    def write(self, path: Path) -> None:
+        write_text(path, self.model_dump_json(indent=2) + "\n")
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        try:
+            values = json.loads(path.read_bytes())
+            if isinstance(values, dict) and values.get("format_version", 1) > cls.newest_format:
+                raise UserError(f"{path} was written by a newer Tuneyard. Upgrade to open it.")
+            return cls.model_validate(values)
+        except (ValueError, ValidationError):
+            raise UserError(f"{path} is damaged. Restore it from a copy, or delete it to have it made again.") from None
+
+    @classmethod
+    def read_if_present(cls, path: Path) -> Self | None:
+        return cls.read(path) if path.is_file() else None
+
+
+class ModelSource(Record):
+    """A model, adapter or tokenizer, pinned to its content."""
+
+    path: Path | None = None  # the files on this machine; None for a model made from a config
+    hub_id: str | None = None
+    commit: str  # the Hub commit, or a hash of a folder's files
+
+
+class StartingModel(Record):
+    base: ModelSource
+    adapter: ModelSource | None = None
+    tokenizer: ModelSource
+    weight_bytes: int = 0
+
+
+class RowCounts(Record):
+    train: int = 0
+    validation: int = 0
+    test: int = 0
+
+
+class RowText(Record):
+    """A row as the model gets it."""
+
+    text: str  # all that the model sees
+    trained: list[str]  # the spans that carry loss
+
+
+class DataSummary(Record):
+    """What became of the rows."""
+
+    rows_read: int
+    rows_kept: int
+    rows: RowCounts
+    dropped: dict[str, int] = Field(default_factory=dict)  # by reason
+    truncated: int = 0
+    tokens: int = 0  # in the training rows
+    trained_tokens: int = 0  # those that carry loss
+    lengths: dict[str, int] = Field(default_factory=dict)  # min, median, p95 and max tokens of a training row
+    files: dict[str, str] = Field(default_factory=dict)  # the content hash of each data file
+    warnings: list[str] = Field(default_factory=list)
+
+
+class Training(StoredRecord):
+    """training.json: how the model was made. A run is trained once this file and the model exist."""
+
+    steps: int
+    kept_step: int  # the step whose weights are the model
+    resumed_from_step: int | None = None
+    stopped_early: bool = False
+    train_seconds: float
+    trainable_parameters: int
+    total_parameters: int
+    tokens: int = 0  # in the rows of all steps
+    computed_tokens: int = 0  # those that went through the model, after prefix sharing
+    precision: str
+    hardware: str
+    versions: dict[str, str]
+    files: dict[str, int] = Field(default_factory=dict)  # the size of each file of the model
+    model_hash: str = ""
+    warnings: list[str] = Field(default_factory=list)
+
+
+class RowScore(Record):
+    """One model's result on one test row."""
+
+    index: int  # the row's place in the test sample
+    group: str = ""  # the hash that decided its split
+    values: dict[str, float]  # by metric
+    weights: dict[str, float] = Field(default_factory=dict)  # a value's weight in the mean, such as tokens; default 1
+    prompt: str | None = None
+    reference: str | None = None
+    answer: str | None = None
+    # PNG data: URIs that show the prompt, the reference and the answer, where a method has pictures.
+    prompt_images: list[str] = Field(default_factory=list)
+    reference_image: str | None = None
+    answer_image: str | None = None
+
+
+class Scores(StoredRecord):
+    """One model's results on the test sample."""
+
+    metrics: dict[str, float]
+    lower_is_better: list[str] = Field(default_factory=list)
+    undirected: list[str] = Field(default_factory=list)  # metrics, such as a length, that have no better side
+    vocabulary: str = ""  # a hash of the tokenizer: losses under different ones do not compare
+    rows: list[RowScore] = Field(default_factory=list)
+    warnings: list[str] = Field(default_factory=list)
+
+
+class Verdict(StoredRecord):
+    """What the gate compared, and what it decided."""
+
+    verdict: Literal["passed", "refused", "waiting"]
+    judged: bool  # false when there was too little to compare
+    reason: str  # one or two plain sentences
+    metric: str
+    baseline: str  # "starting model", or the run id of the release that it was compared with
+    rows: int
+    baseline_value: float | None = None
+    value: float | None = None
+    gain: float | None = None  # above 0 is better, whichever way the metric runs
+    interval: tuple[float, float] | None = None  # of the gain
+    confidence: float = 0.95
+
+    @property
+    def passed(self) -> bool:
+        return self.verdict == "passed"
+
+
+class Metrics(Record):
+    before: dict[str, float] = Field(default_factory=dict)  # the starting model
+    after: dict[str, float] = Field(default_factory=dict)
+
+
+class RunResult(StoredRecord):
+    """What a flow returns, `--json` prints and result.json holds."""
+
+    name: str
+    method: str
+    run_id: str
+    run_dir: Path
+    model_dir: Path
+    cached: bool  # nothing was trained this time
+    steps: int
+    resumed_from_step: int | None
+    train_seconds: float
+    rows: RowCounts
+    metrics: Metrics
+    gate: Verdict
+    released: bool
+    hub_url: str | None = None
+    warnings: list[str] = Field(default_factory=list)

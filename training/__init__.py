@@ -1,0 +1,1 @@
+"""What all trainers share: micro-batches, checkpoints and tracking."""
