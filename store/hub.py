@@ -1,0 +1,272 @@
+"""Publishing to the Hugging Face Hub: checks of access, retries, and commits that hold no local path."""
+
+import json
+import logging
+import re
+from collections.abc import Callable, Iterator
+from fnmatch import fnmatchcase
+from pathlib import Path, PureWindowsPath
+from time import sleep
+from typing import Any, TypeVar
+
+from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, ModelInfo, errors, get_session, get_token
+from huggingface_hub.utils import httpx, parse_ratelimit_headers
+
+from ..errors import TransientError, TuneyardError, UserError
+from ..recipes.base import HubSettings
+
+logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+WAITS = (1, 2, 4, 8, 16)  # seconds before each retry
+LONGEST_WAIT = 300
+LONGEST_SILENCE = 300
+
+_NEW_TOKEN = "Set HF_TOKEN or hub.token_block to a token with write access, or run `hf auth login`."
+_WEIGHTS = ("model.safetensors*", "model-*-of-*.safetensors", "pytorch_model*.bin*", "adapter_model.*")
+# What transformers and PEFT load. Left over from an earlier push, one of these would override or mix with the new model.
+_MODEL_FILES = (
+    *_WEIGHTS,
+    "adapter_config.json",
+    "config.json",
+    "generation_config.json",
+    "*processor_config.json",
+    "tokenizer.json",
+    "tokenizer.model",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "vocab.json",
+    "vocab.txt",
+    "merges.txt",
+    "spiece.model",
+    "sentencepiece.bpe.model",
+    "chat_template.jinja",
+    "chat_template.json",
+    "additional_chat_templates/*.jinja",
+    "training_args.bin",
+)
+_PATH_KEY = re.compile(r"_(path|file|dir|checkpoint)$")
+_LOCAL_PATH = re.compile(r"(~|\.{1,2}|[A-Za-z]:)?[/\\]")
+_CACHED_MODEL = re.compile(r"[/\\]models--([\w.-]+)[/\\]snapshots[/\\]([0-9a-f]{40,64})[/\\]?$")
+
+
+def check_access(settings: HubSettings, token: str | None = None) -> str:
+    """Make sure that a push would be accepted, and return the repository's full id."""
+    api = client(token)
+    return hub_call(describe(settings), lambda: _check_access(api, settings))
+
+
+def push_model(folder: Path, card: str, settings: HubSettings, run_id: str, token: str | None = None) -> str:
+    """Replace the model on the main branch in one commit, and return the repository's URL."""
+    files = public_files(folder) | {"README.md": card.encode(errors="backslashreplace")}
+    if not any(_matches(name, _WEIGHTS) for name in files):
+        raise UserError(f"{folder} holds no weights, so nothing was published. Run the recipe again to make them.")
+    api = client(token)
+    repo_id = open_repo(api, settings)
+
+    def attempt() -> None:
+        # Read afresh each time: after a commit whose reply was lost there is nothing left to change.
+        head = require_privacy(api.model_info(repo_id, timeout=LONGEST_SILENCE), settings).sha
+        present = api.list_repo_files(repo_id, revision=head)
+        stale = [name for name in present if name not in files and _matches(name, _MODEL_FILES)]
+        changes = [*map(CommitOperationDelete, stale), *additions(files)]
+        try:
+            api.create_commit(repo_id, changes, commit_message=f"Publish run {run_id}", parent_commit=head)
+        except json.JSONDecodeError as error:
+            # The client parses the reply to its check of the card before it looks at the status.
+            raise ConnectionError from error
+
+    hub_call(describe(settings), attempt)
+    return f"{api.endpoint}/{repo_id}"
+
+
+def hub_call(what: str, call: Callable[[], T]) -> T:
+    """Run `call`, retrying what may pass. `what` opens each message: a key and its value, as in `model.name: a/b`."""
+    waits = iter(WAITS)
+    while True:
+        # By default the client waits for ever on a connection that has gone quiet.
+        if (session := get_session()).timeout.read is None:
+            session.timeout = httpx.Timeout(LONGEST_SILENCE)
+        try:
+            return call()
+        except TuneyardError:
+            raise
+        except Exception as error:
+            fault = _fault(error)
+            if fault is None:
+                raise
+            # `from None`: the client's own messages can hold headers and signed URLs.
+            if mistake := _mistake(fault):
+                raise UserError(f"{what}: {mistake}") from None
+            trouble, asked = _trouble(fault)
+        wait = next(waits, None)
+        if wait is None or (asked or 0) > LONGEST_WAIT:
+            raise TransientError(f"{what}: {trouble}. Try again later.")
+        wait = wait if asked is None else asked
+        logger.warning("%s: %s. Trying again in %d s.", what, trouble, wait)
+        sleep(wait)
+
+
+def client(token: str | None) -> HfApi:
+    token = (token or get_token() or "").strip()
+    if not token:
+        raise UserError(f"hub.repo_id needs a Hub token, and none was found. {_NEW_TOKEN}")
+    if not re.fullmatch(r"[!-~]+", token):
+        raise UserError(f"The Hub token holds a space or another character that no token has. {_NEW_TOKEN}")
+    return HfApi(token=token)
+
+
+def describe(settings: HubSettings) -> str:
+    return f"hub.repo_id: {settings.repo_id}"
+
+
+def open_repo(api: HfApi, settings: HubSettings) -> str:
+    """The full id of the repository, which now exists and may be written to."""
+    repo_id = hub_call(describe(settings), lambda: _check_access(api, settings))
+    hub_call(describe(settings), lambda: api.create_repo(repo_id, private=settings.private, exist_ok=True))
+    return repo_id
+
+
+def require_privacy(info: ModelInfo, settings: HubSettings) -> ModelInfo:
+    if settings.private and not info.private:
+        raise UserError(
+            f"{describe(settings)}: this repository is public, and hub.private is true. "
+            "Make it private, name another, or set hub.private=false to publish openly."
+        )
+    return info
+
+
+def public_files(folder: Path) -> dict[str, Path | bytes]:
+    """What is published of a model or checkpoint, by name. A config that names a local path is rewritten in memory."""
+    files: dict[str, Path | bytes] = {}
+    for path in sorted(folder.rglob("*")):
+        name = path.relative_to(folder).as_posix()
+        # The pickled arguments and the card that PEFT generates both hold local paths, and no loader reads them.
+        if path.is_file() and "/." not in f"/{name}" and path.name not in ("training_args.bin", "README.md"):
+            files[name] = _public_config(path) if path.name.endswith(("config.json", "trainer_state.json")) else path
+    return files
+
+
+def additions(files: dict[str, Path | bytes], prefix: str = "") -> list[CommitOperationAdd]:
+    return [CommitOperationAdd(prefix + name, content) for name, content in files.items()]
+
+
+def public_name(value: str) -> str:
+    """A local path's last component, or the Hub id of a model in the download cache. Other values stay."""
+    if not _LOCAL_PATH.match(value):
+        return value
+    if cached := _CACHED_MODEL.search(value):
+        return cached[1].replace("--", "/")
+    return PureWindowsPath(value).name or value  # it splits at either kind of slash
+
+
+def _check_access(api: HfApi, settings: HubSettings) -> str:
+    if not settings.repo_id:
+        raise UserError("hub.repo_id is not set. Name the repository, as in hub.repo_id=owner/name.")
+    user = api.whoami()
+    repo_id = settings.repo_id if "/" in settings.repo_id else f"{user['name']}/{settings.repo_id}"
+    role = ((user.get("auth") or {}).get("accessToken") or {}).get("role")
+    if role == "read":
+        raise UserError(f"{describe(settings)}: the Hub token is read-only. {_NEW_TOKEN}")
+    try:
+        info = api.model_info(repo_id, timeout=LONGEST_SILENCE)
+    except errors.RepositoryNotFoundError:
+        if role == "write" and _may_create(user, repo_id.split("/")[0], settings):
+            return repo_id
+        # Only trying tells what a fine-grained token may do.
+        api.create_repo(repo_id, private=settings.private, exist_ok=True)
+        info = api.model_info(repo_id, timeout=LONGEST_SILENCE)
+    api.auth_check(repo_id, write=True)
+    require_privacy(info, settings)
+    return repo_id
+
+
+def _may_create(user: dict[str, Any], owner: str, settings: HubSettings) -> bool:
+    """True when the account surely may create repositories under `owner`; false when its record does not say."""
+    roles = {org["name"].lower(): org.get("roleInOrg") for org in user.get("orgs", [])}
+    role = (roles | {user["name"].lower(): "admin"}).get(owner.lower(), "read")
+    if role == "read":
+        raise UserError(
+            f"{describe(settings)}: the token belongs to {user['name']}, who may not create repositories under "
+            f"{owner}. Name another owner, or ask {owner} for write access."
+        )
+    return role in ("admin", "write", "contributor")
+
+
+def _matches(name: str, patterns: tuple[str, ...]) -> bool:
+    return any(fnmatchcase(name, pattern) and name.count("/") == pattern.count("/") for pattern in patterns)
+
+
+def _public_config(path: Path) -> Path | bytes:
+    try:
+        values = json.loads(path.read_bytes())
+    except ValueError:
+        raise UserError(f"{path} is damaged, so nothing was published. Restore it, or train again.") from None
+    public = _without_paths(values)
+    if path.name == "adapter_config.json" and (cached := _CACHED_MODEL.search(values["base_model_name_or_path"] or "")):
+        public["revision"] = cached[2]
+    return path if public == values else json.dumps(public, indent=2).encode() + b"\n"
+
+
+def _without_paths(value: Any, key: str = "") -> Any:
+    if isinstance(value, dict):
+        return {name: _without_paths(item, name) for name, item in value.items()}
+    if isinstance(value, list):
+        return [_without_paths(item, key) for item in value]
+    # By key, because a token such as "/think" looks like a path too.
+    return public_name(value) if isinstance(value, str) and _PATH_KEY.search(key) else value
+
+
+def _causes(error: BaseException | None) -> Iterator[BaseException]:
+    while error is not None:
+        yield error
+        error = error.__cause__
+
+
+def _fault(error: Exception) -> BaseException | None:
+    """The Hub's or the network's part in `error`, which the client often wraps in another."""
+    kinds = (errors.HfHubHTTPError, errors.HFValidationError, httpx.TransportError, ConnectionError, TimeoutError)
+    return next((cause for cause in _causes(error) if isinstance(cause, kinds)), None)
+
+
+def _mistake(fault: BaseException) -> str | None:
+    """What is wrong and its mend, or None when the fault may pass."""
+    match fault:
+        case errors.OfflineModeIsEnabled():
+            return "this needs the Hub, and HF_HUB_OFFLINE is set. Unset it."
+        case errors.HFValidationError():
+            return "this is not a valid Hub id. Use owner/name, with letters, digits and single - _ . between them."
+        case errors.GatedRepoError():
+            return "the repository is gated. Ask for access on its Hub page, then set HF_TOKEN or run `hf auth login`."
+        case errors.RepositoryNotFoundError():
+            return (
+                "the Hub has no such repository, or it is private. Check the spelling; for a private one, set "
+                "HF_TOKEN to a token that may see it."
+            )
+        case errors.RevisionNotFoundError():
+            return "the repository has no such branch, tag or commit. Check the revision."
+        case errors.HfHubHTTPError():
+            status = fault.response.status_code
+            said = " ".join(filter(None, [str(status), *(fault.server_message or "")[:300].split()]))
+            if status == 401:
+                return "the Hub token is invalid or has expired. Set HF_TOKEN to a new one, or run `hf auth login`."
+            if status == 403:
+                return f"the Hub denied access ({said}). Use a token that has this right to the repository."
+            # 412: the branch moved between our look at it and our commit.
+            if status < 500 and status not in (408, 412, 429):
+                return f"the Hub refused the request ({said}). Check the name and the repository's files."
+    return None
+
+
+def _trouble(fault: BaseException) -> tuple[str, int | None]:
+    """A passing fault in words, and the seconds that the Hub asked us to wait."""
+    if not isinstance(fault, errors.HfHubHTTPError):
+        return f"the connection to the Hub failed ({type(fault).__name__})", None
+    response = fault.response
+    trouble = f"the Hub answered {response.status_code} {response.reason_phrase}".strip()
+    if (after := response.headers.get("Retry-After", "")).isdigit():
+        return trouble, int(after)
+    limit = parse_ratelimit_headers(response.headers)
+    return trouble, limit.reset_in_seconds if limit and limit.remaining == 0 else None
