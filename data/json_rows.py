@@ -1,0 +1,210 @@
+"""The rows of JSON Lines and of JSON documents, read a row at a time."""
+
+import json
+import re
+from collections.abc import Collection, Iterator
+from typing import Any, TextIO
+
+from ..errors import BadRow, UserError
+from . import row_limits
+from .row_limits import Found
+from .text_files import BLANK, numbered_lines
+
+_CHUNK = 1 << 16
+_DECODER = json.JSONDecoder(strict=False)  # lets a string hold a typed tab
+_GAP = re.compile(f"[{BLANK},]*")
+_KINDS = {list: "a list", str: "a string", bool: "true or false", type(None): "null"}
+
+
+def json_rows(text: TextIO, name: str, columns: Collection[str]) -> Iterator[Found]:
+    """The layout is told from the content, because .json and .jsonl are used for one another."""
+    by_line = _has_a_row_a_line(text)
+    text.seek(0)
+    return _line_rows(text) if by_line else _document_rows(text, name, columns)
+
+
+def _has_a_row_a_line(text: TextIO) -> bool:
+    lines = (line for _, line in numbered_lines(text) if line is None or line.strip(BLANK))
+    first, second = next(lines, ""), next(lines, "")
+    if second == "":
+        return False
+    if first is None or second is None:
+        return (first or second or "{").startswith("{") and not (first or "").rstrip().endswith(("[", "{"))
+    first = first.strip(BLANK)
+    if first.startswith("[") and not first.endswith("]"):
+        return False
+    return not first.endswith(("[", "{")) and (second.startswith("{") or not first.endswith(","))
+
+
+def _line_rows(text: TextIO) -> Iterator[Found]:
+    for number, line in numbered_lines(text):
+        if line is None:
+            yield number, row_limits.too_large()
+            continue
+        try:
+            yield from [(number, _as_row(value)) for value in _values(line.rstrip(BLANK))]
+        except json.JSONDecodeError as error:
+            yield number, _cut_short() if _ran_out(error) and not line.endswith("\n") else _invalid(error, error.colno)
+        except (ValueError, RecursionError) as error:
+            yield number, _past_a_limit(error)
+
+
+def _values(line: str) -> Iterator[Any]:
+    """Usually one; two where files were joined and the first had no final line ending."""
+    position = 0
+    while (position := _after_gap(line, position)) < len(line):
+        value, position = _DECODER.raw_decode(line, position)
+        yield value
+
+
+class _Scanner:
+    """A window that moves through a JSON document and knows its line."""
+
+    def __init__(self, text: TextIO) -> None:
+        text.seek(0)
+        self.text = text
+        self.window = ""
+        self.position = 0
+        self.line = 1
+
+    def peek(self) -> str:
+        """The next character that is not a space or a comma; "" at the end."""
+        self._move(_after_gap(self.window, self.position))
+        while self.position == len(self.window) and self._read_more():
+            self._move(_after_gap(self.window, self.position))
+        return self.window[self.position : self.position + 1]
+
+    def take(self, character: str) -> bool:
+        found = self.peek() == character
+        self.position += found
+        return found
+
+    def value(self) -> Any:
+        self.peek()
+        while True:
+            try:
+                value, end = _DECODER.raw_decode(self.window, self.position)
+            except json.JSONDecodeError as error:
+                if not _ran_out(error):
+                    self._move(error.pos)
+                    raise _invalid(error) from None
+                if not self._read_more():
+                    raise _cut_short() from None
+            except (ValueError, RecursionError) as error:
+                raise _past_a_limit(error) from None
+            else:
+                # A number at the window's edge may go on.
+                if isinstance(value, int | float) and end > len(self.window) - 3 and self._read_more():
+                    continue
+                self._move(end)
+                return value
+
+    def _move(self, position: int) -> None:
+        self.line += self.window.count("\n", self.position, position)
+        self.position = position
+
+    def _read_more(self) -> bool:
+        held = len(self.window) - self.position
+        room = row_limits.MAX_ROW_CHARACTERS - held
+        if room < 0:
+            raise row_limits.too_large()
+        more = self.text.read(min(max(_CHUNK, held), room + 1))
+        if more:
+            self.window, self.position = self.window[self.position :] + more, 0
+        return bool(more)
+
+
+def _document_rows(text: TextIO, name: str, columns: Collection[str]) -> Iterator[Found]:
+    wrapped = _wraps_rows(_Scanner(text), columns)
+    scanner = _Scanner(text)
+    try:
+        if wrapped:
+            yield from _wrapped_rows(scanner)
+        while scanner.peek():
+            if scanner.take("["):
+                yield from _list_rows(scanner)
+            else:
+                yield scanner.line, _as_row(scanner.value())
+    except BadRow as problem:
+        # Nothing says where the next row starts, and one bad row must not stand for the rest of a file.
+        if problem.reason != _cut_short().reason:
+            raise UserError(f"{name}, line {scanner.line}: {problem.detail}") from None
+        yield scanner.line, problem
+
+
+def _wraps_rows(scanner: _Scanner, columns: Collection[str]) -> bool:
+    """Whether the document is like {"version": 2, "data": [rows]}, and not itself a row."""
+    if scanner.peek() != "{":
+        return False
+    try:
+        document = scanner.value()
+    except BadRow as problem:
+        return problem.reason == row_limits.too_large().reason
+    lists = [key for key, value in document.items() if _is_object_list(value)]
+    if scanner.peek() or len(lists) != 1 or any(key.lower() in columns for key in document if key != lists[0]):
+        return False
+    is_dialogue = any(key.lower() in ("role", "from") for key in document[lists[0]][0])
+    return not is_dialogue
+
+
+def _is_object_list(value: Any) -> bool:
+    return isinstance(value, list) and bool(value) and isinstance(value[0], dict)
+
+
+def _wrapped_rows(scanner: _Scanner) -> Iterator[Found]:
+    scanner.take("{")
+    found = False
+    while not scanner.take("}"):
+        key = scanner.value()
+        scanner.take(":")
+        if not scanner.take("["):
+            scanner.value()
+        elif scanner.peek() != "{":
+            while not scanner.take("]"):
+                scanner.value()
+        elif found:
+            raise BadRow("several lists", f'"{key}" is a second list of rows. Save each list as a file of its own.')
+        else:
+            found = True
+            yield from _list_rows(scanner)
+
+
+def _list_rows(scanner: _Scanner) -> Iterator[Found]:
+    while not scanner.take("]"):
+        yield scanner.line, _as_row(scanner.value())
+
+
+def _after_gap(text: str, position: int) -> int:
+    gap = _GAP.match(text, position)
+    return gap.end() if gap else position
+
+
+def _as_row(value: Any) -> dict[str, Any] | BadRow:
+    if isinstance(value, dict):
+        return value
+    kind = _KINDS.get(type(value), "a number")
+    return BadRow("not an object", f'The row is {kind}. Write it as an object with named fields, like {{"text": ...}}.')
+
+
+def _ran_out(error: json.JSONDecodeError) -> bool:
+    """Whether more text could mend the error. An unfinished word or escape is reported at its start."""
+    unfinished = len(error.doc) - error.pos < 12 and not re.search(r"[]}\n]", error.doc[error.pos :])
+    return unfinished or error.msg.startswith("Unterminated string")
+
+
+def _cut_short() -> BadRow:
+    return BadRow("cut short", "The file ends before its JSON is complete. Copy or export it again.")
+
+
+def _invalid(error: json.JSONDecodeError, column: int | None = None) -> BadRow:
+    cause = error.msg.removesuffix(" at").removesuffix(" starting")
+    where = f" at column {column}" if column else ""
+    return BadRow(
+        "invalid JSON", f"The JSON is invalid{where}: {cause[0].lower()}{cause[1:]}. Mend the row, or remove it."
+    )
+
+
+def _past_a_limit(error: Exception) -> BadRow:
+    if isinstance(error, RecursionError):
+        return row_limits.too_deep()
+    return BadRow("invalid JSON", "A number has thousands of digits. Put it in quotes.")
