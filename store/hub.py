@@ -1,5 +1,7 @@
 """Publishing to the Hugging Face Hub: checks of access, retries, and commits that hold no local path."""
 
+from __future__ import annotations
+
 import json
 import logging
 import re
@@ -9,8 +11,7 @@ from pathlib import Path, PureWindowsPath
 from time import sleep
 from typing import Any, TypeVar
 
-from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, ModelInfo, errors, get_session, get_token
-from huggingface_hub.utils import httpx, parse_ratelimit_headers
+import huggingface_hub as hf  # its names load on first use, which takes a third of a second
 
 from ..errors import TransientError, TuneyardError, UserError
 from ..recipes.base import HubSettings
@@ -25,7 +26,7 @@ LONGEST_SILENCE = 300
 
 _NEW_TOKEN = "Set HF_TOKEN or hub.token_block to a token with write access, or run `hf auth login`."
 _WEIGHTS = ("model.safetensors*", "model-*-of-*.safetensors", "pytorch_model*.bin*", "adapter_model.*")
-# What transformers and PEFT load. Left over from an earlier push, one of these would override or mix with the new model.
+# What transformers and PEFT load. Left from an earlier push, one of these would mix with the new model.
 _MODEL_FILES = (
     *_WEIGHTS,
     "adapter_config.json",
@@ -47,6 +48,7 @@ _MODEL_FILES = (
     "additional_chat_templates/*.jinja",
     "training_args.bin",
 )
+_BASE_KEY = "base_model_name_or_path"
 _PATH_KEY = re.compile(r"_(path|file|dir|checkpoint)$")
 _LOCAL_PATH = re.compile(r"(~|\.{1,2}|[A-Za-z]:)?[/\\]")
 _CACHED_MODEL = re.compile(r"[/\\]models--([\w.-]+)[/\\]snapshots[/\\]([0-9a-f]{40,64})[/\\]?$")
@@ -71,7 +73,7 @@ def push_model(folder: Path, card: str, settings: HubSettings, run_id: str, toke
         head = require_privacy(api.model_info(repo_id, timeout=LONGEST_SILENCE), settings).sha
         present = api.list_repo_files(repo_id, revision=head)
         stale = [name for name in present if name not in files and _matches(name, _MODEL_FILES)]
-        changes = [*map(CommitOperationDelete, stale), *additions(files)]
+        changes: list[hf.CommitOperation] = [*map(hf.CommitOperationDelete, stale), *additions(files)]
         try:
             api.create_commit(repo_id, changes, commit_message=f"Publish run {run_id}", parent_commit=head)
         except json.JSONDecodeError as error:
@@ -84,10 +86,12 @@ def push_model(folder: Path, card: str, settings: HubSettings, run_id: str, toke
 
 def hub_call(what: str, call: Callable[[], T]) -> T:
     """Run `call`, retrying what may pass. `what` opens each message: a key and its value, as in `model.name: a/b`."""
+    from huggingface_hub.utils import httpx
+
     waits = iter(WAITS)
     while True:
         # By default the client waits for ever on a connection that has gone quiet.
-        if (session := get_session()).timeout.read is None:
+        if (session := hf.get_session()).timeout.read is None:
             session.timeout = httpx.Timeout(LONGEST_SILENCE)
         try:
             return call()
@@ -109,27 +113,27 @@ def hub_call(what: str, call: Callable[[], T]) -> T:
         sleep(wait)
 
 
-def client(token: str | None) -> HfApi:
-    token = (token or get_token() or "").strip()
+def client(token: str | None) -> hf.HfApi:
+    token = (token or hf.get_token() or "").strip()
     if not token:
         raise UserError(f"hub.repo_id needs a Hub token, and none was found. {_NEW_TOKEN}")
     if not re.fullmatch(r"[!-~]+", token):
         raise UserError(f"The Hub token holds a space or another character that no token has. {_NEW_TOKEN}")
-    return HfApi(token=token)
+    return hf.HfApi(token=token)
 
 
 def describe(settings: HubSettings) -> str:
     return f"hub.repo_id: {settings.repo_id}"
 
 
-def open_repo(api: HfApi, settings: HubSettings) -> str:
+def open_repo(api: hf.HfApi, settings: HubSettings) -> str:
     """The full id of the repository, which now exists and may be written to."""
     repo_id = hub_call(describe(settings), lambda: _check_access(api, settings))
     hub_call(describe(settings), lambda: api.create_repo(repo_id, private=settings.private, exist_ok=True))
     return repo_id
 
 
-def require_privacy(info: ModelInfo, settings: HubSettings) -> ModelInfo:
+def require_privacy(info: hf.ModelInfo, settings: HubSettings) -> hf.ModelInfo:
     if settings.private and not info.private:
         raise UserError(
             f"{describe(settings)}: this repository is public, and hub.private is true. "
@@ -149,8 +153,8 @@ def public_files(folder: Path) -> dict[str, Path | bytes]:
     return files
 
 
-def additions(files: dict[str, Path | bytes], prefix: str = "") -> list[CommitOperationAdd]:
-    return [CommitOperationAdd(prefix + name, content) for name, content in files.items()]
+def additions(files: dict[str, Path | bytes], prefix: str = "") -> list[hf.CommitOperationAdd]:
+    return [hf.CommitOperationAdd(prefix + name, content) for name, content in files.items()]
 
 
 def public_name(value: str) -> str:
@@ -162,7 +166,9 @@ def public_name(value: str) -> str:
     return PureWindowsPath(value).name or value  # it splits at either kind of slash
 
 
-def _check_access(api: HfApi, settings: HubSettings) -> str:
+def _check_access(api: hf.HfApi, settings: HubSettings) -> str:
+    from huggingface_hub import errors
+
     if not settings.repo_id:
         raise UserError("hub.repo_id is not set. Name the repository, as in hub.repo_id=owner/name.")
     user = api.whoami()
@@ -205,7 +211,7 @@ def _public_config(path: Path) -> Path | bytes:
     except ValueError:
         raise UserError(f"{path} is damaged, so nothing was published. Restore it, or train again.") from None
     public = _without_paths(values)
-    if path.name == "adapter_config.json" and (cached := _CACHED_MODEL.search(values["base_model_name_or_path"] or "")):
+    if path.name == "adapter_config.json" and (cached := _CACHED_MODEL.search(str(values.get(_BASE_KEY)))):
         public["revision"] = cached[2]
     return path if public == values else json.dumps(public, indent=2).encode() + b"\n"
 
@@ -227,12 +233,17 @@ def _causes(error: BaseException | None) -> Iterator[BaseException]:
 
 def _fault(error: Exception) -> BaseException | None:
     """The Hub's or the network's part in `error`, which the client often wraps in another."""
+    from huggingface_hub import errors
+    from huggingface_hub.utils import httpx
+
     kinds = (errors.HfHubHTTPError, errors.HFValidationError, httpx.TransportError, ConnectionError, TimeoutError)
     return next((cause for cause in _causes(error) if isinstance(cause, kinds)), None)
 
 
 def _mistake(fault: BaseException) -> str | None:
     """What is wrong and its mend, or None when the fault may pass."""
+    from huggingface_hub import errors
+
     match fault:
         case errors.OfflineModeIsEnabled():
             return "this needs the Hub, and HF_HUB_OFFLINE is set. Unset it."
@@ -262,7 +273,9 @@ def _mistake(fault: BaseException) -> str | None:
 
 def _trouble(fault: BaseException) -> tuple[str, int | None]:
     """A passing fault in words, and the seconds that the Hub asked us to wait."""
-    if not isinstance(fault, errors.HfHubHTTPError):
+    from huggingface_hub.utils import HfHubHTTPError, parse_ratelimit_headers
+
+    if not isinstance(fault, HfHubHTTPError):
         return f"the connection to the Hub failed ({type(fault).__name__})", None
     response = fault.response
     trouble = f"the Hub answered {response.status_code} {response.reason_phrase}".strip()

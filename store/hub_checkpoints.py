@@ -85,6 +85,8 @@ class CheckpointUploader:
             return self._waiting.popleft() if self._waiting else None
 
     def _upload(self, staged: Path) -> None:
+        from huggingface_hub.utils import disable_progress_bars
+
         api, what = hub.client(self._token), hub.describe(self._settings)
         repo_id = self._repo_id or hub.open_repo(api, self._settings)
         files = hub.public_files(staged)
@@ -100,7 +102,8 @@ class CheckpointUploader:
                 repo_id, hub.additions(files, f"{place}/"), commit_message=f"Add {place}", revision=BRANCH
             )
 
-        hub.hub_call(what, attempt)
+        with disable_progress_bars():  # they would tear the trainer's
+            hub.hub_call(what, attempt)
         self._repo_id = repo_id
         logger.info("Uploaded %s to the branch %s of %s.", staged.name, BRANCH, repo_id)
 

@@ -71,9 +71,8 @@ def _results(summary: RunSummary) -> list[str]:
     gate = result.gate
     reason = _public(gate.reason.replace(gate.metric, _public(gate.metric)))
     verdict = f"Gate: **{gate.verdict}**{'' if gate.judged else ', not judged'}. {escape(reason)}"
-    if not result.metrics.after:
-        return ["The run had no test rows, so the model was not scored.", verdict]
-    return ["The starting model and this one, on the same held-out rows.", metrics_table(result).strip(), verdict]
+    caption = ["The starting model and this one, on the same test rows."] if result.metrics.after else []
+    return [*caption, metrics_table(result), verdict]
 
 
 def _facts(summary: RunSummary) -> dict[str, str]:

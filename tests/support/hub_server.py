@@ -8,6 +8,7 @@ import tempfile
 import threading
 import uuid
 from collections import defaultdict, deque
+from contextlib import suppress
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
@@ -322,6 +323,10 @@ class HubServer:
 
 
 class _Handler(BaseHTTPRequestHandler):
+    def handle(self):
+        with suppress(ConnectionError):  # the client gave up, or was killed
+            super().handle()
+
     def serve(self):
         secret = self.headers.get("Authorization", "").removeprefix("Bearer ")
         reply = self.server.hub.answer(f"{self.command} {urlsplit(self.path).path}", secret, self.body())
