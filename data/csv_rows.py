@@ -2,6 +2,7 @@
 
 import csv
 import io
+import re
 from collections import deque
 from collections.abc import Collection, Iterator
 from itertools import islice
@@ -14,6 +15,7 @@ from .tables import HEAD_ROWS, Cells, Header, find_header, is_blank, table_rows
 from .text_files import numbered_lines
 
 _SAMPLE = 1 << 18
+_FENCE = re.compile(r"```\w*\s*")  # around a table copied out of Markdown
 _ONE_COLUMN = "\x1f"  # a separator that text does not hold
 
 
@@ -32,12 +34,20 @@ def csv_rows(text: TextIO, name: str, columns: Collection[str], usual_separator:
 def _layout(sample: str, columns: Collection[str], usual_separator: str) -> tuple[str, Header] | None:
     """The separator under which the file looks most like a table, and its header."""
     layouts = []
-    for separator in dict.fromkeys([usual_separator, ",", ";", "\t", "|", _ONE_COLUMN]):
+    for separator in dict.fromkeys([_ONE_COLUMN, usual_separator, ",", ";", "\t", "|"]):
+        separator = _with_its_space(separator, sample)
         rows = (row for row in _split(io.StringIO(sample), separator) if _may_be_a_header(row, separator))
         header = find_header(islice(rows, HEAD_ROWS), columns)
         if header and (len(header.names) > 1 or separator in (_ONE_COLUMN, usual_separator)):
             layouts.append((separator, header))
     return max(layouts, key=lambda layout: _likeness(layout[1]), default=None)
+
+
+def _with_its_space(separator: str, sample: str) -> str:
+    """The space is part of the separator only if it follows every one, the header's included."""
+    unquoted = re.sub(r'"[^"]*("|\Z)', '""', sample)
+    spaced = separator in ",;|" and f"{separator} " in unquoted
+    return f"{separator} " if spaced and not re.search(f"[{separator}][^ \n]", unquoted) else separator
 
 
 def _may_be_a_header(row: Cells, separator: str) -> bool:
@@ -53,6 +63,7 @@ def _likeness(header: Header) -> tuple[int, bool, float]:
 
 def _split(text: TextIO, separator: str, width: int = 0) -> Iterator[Cells]:
     """Each row's cells. After a broken quote, reading goes on at the next line, so that it spoils one row."""
+    spaced = separator.endswith(" ")
     lines = numbered_lines(text)
     again: deque[tuple[int, str | None]] = deque()
     taken: list[tuple[int, str | None]] = []
@@ -69,13 +80,16 @@ def _split(text: TextIO, separator: str, width: int = 0) -> Iterator[Cells]:
     while True:
         taken.clear()
         try:
-            cells = next(csv.reader(lines_of_a_row(), delimiter=separator, strict=True), None)
+            reader = csv.reader(lines_of_a_row(), delimiter=separator[0], skipinitialspace=spaced, strict=True)
+            cells = next(reader, None)
         except (csv.Error, BadRow):
             again.extendleft(reversed(taken[1:]))
             yield taken[0][0], _without_quoting(taken[0][1], separator)
             continue
         if cells is None:
             return
+        if _FENCE.fullmatch(taken[0][1] or ""):
+            continue
         if len(cells) < width and not is_blank(cells) and not (taken[-1][1] or "").endswith("\n"):
             yield taken[0][0], BadRow("cut short", "The file ends in the middle of the row. Copy or export it again.")
         else:

@@ -4,6 +4,7 @@ import glob
 import json
 import os
 import re
+import shutil
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -54,9 +55,8 @@ def _open(url: str, split: str) -> tuple[Any, str]:
 
     protocol = url.partition("://")[0]
     try:
-        # A listing kept from an earlier run in this process would hide new files.
         filesystem, path = fsspec.core.url_to_fs(url)
-        filesystem.invalidate_cache()
+        filesystem.invalidate_cache()  # a listing kept from an earlier run in this process would hide new files
     except ImportError as error:
         package = _PACKAGES.get(protocol) or getattr(error.__cause__, "name", None) or f"fsspec[{protocol}]"
         raise UserError(f"data.{split}: {protocol}:// needs another package. Run: pip install {package}") from None
@@ -103,13 +103,20 @@ def _copy(filesystem: Any, files: dict[str, dict[str, Any]], home: Path) -> Path
         for name, info in files.items():
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             if name in unchanged:
-                (folder / name).hardlink_to(last / name)
+                _link(last / name, folder / name)
             else:
                 filesystem.get_file(info["name"], str(folder / name))
         write_text(folder / _VERSIONS, json.dumps(versions))
         copy = home / value_hash({name: versions[name] or file_hash(folder / name) for name in files})
     remove_folder(copy)
     return (home / ".incoming").rename(copy)
+
+
+def _link(file: Path, link: Path) -> None:
+    try:
+        link.hardlink_to(file)
+    except OSError:  # some volumes have no links
+        shutil.copyfile(file, link)
 
 
 def _version(info: dict[str, Any]) -> str | None:
@@ -127,7 +134,7 @@ def _explained(error: Exception, url: str, split: str) -> TuneyardError:
     """The library's own words are left out: they may repeat the URL with its secret."""
     where = f"data.{split}: {shown_url(url)}"
     # fsspec reports every failure of a web server, even a refused connection, as a missing file.
-    cause = (error.__cause__ or error) if isinstance(error, FileNotFoundError) else error
+    cause = (error.__cause__ or error) if isinstance(error, FileNotFoundError) and url.startswith("http") else error
     status = getattr(cause, "status", None) or getattr(cause, "code", None)
     if status in (401, 403) or isinstance(cause, PermissionError) or "Credentials" in type(cause).__name__:
         return UserError(f"{where} may not be read. Check the credentials in the environment, and their rights.")

@@ -44,6 +44,8 @@ def format_of(path: Path, name: str) -> Format:
     except (EOFError, zlib.error):
         raise UserError(f"{name} is damaged or cut short. Copy or export it again.") from None
     ending = _ending(path)
+    if start.startswith(b"version https://git-lfs"):
+        raise UserError(f"{name} is a Git LFS pointer, not the data. Run: git lfs pull")
     if start.startswith((b"PAR1\x15", b"ARROW1\0")):
         return "arrow"
     if start.startswith(b"PK\x03\x04") and (ending in FORMATS or ending in ("", ".xlsm", ".xls")):

@@ -28,6 +28,7 @@ def fetch_dataset(location: str, split: str) -> tuple[str, list[Path]]:
         commit = HfApi().dataset_info(parts["repo"], revision=parts["revision"], timeout=30).sha
         import datasets
 
+        datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False  # a ping that HF_HUB_DISABLE_TELEMETRY does not stop
         # The prefix keeps a local folder of the same name from being read instead.
         splits = datasets.load_dataset(f"hf://datasets/{parts['repo']}", config, revision=commit)
     except Exception as error:

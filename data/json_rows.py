@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Collection, Iterator
+from itertools import islice
 from typing import Any, TextIO
 
 from ..errors import BadRow, UserError
@@ -12,7 +13,7 @@ from .text_files import BLANK, numbered_lines
 
 _CHUNK = 1 << 16
 _DECODER = json.JSONDecoder(strict=False)  # lets a string hold a typed tab
-_GAP = re.compile(f"[{BLANK},]*")
+_GAP = re.compile(f"(?:[{BLANK},]+|(?://|#|```).*)*+")  # between rows: commas, comments and Markdown fences
 _KINDS = {list: "a list", str: "a string", bool: "true or false", type(None): "null"}
 
 
@@ -24,16 +25,16 @@ def json_rows(text: TextIO, name: str, columns: Collection[str]) -> Iterator[Fou
 
 
 def _has_a_row_a_line(text: TextIO) -> bool:
-    lines = (line for _, line in numbered_lines(text) if line is None or line.strip(BLANK))
-    first, second = next(lines, ""), next(lines, "")
-    if second == "":
+    """Whether there are several lines, and the first value does not run on past the first of them."""
+    lines = (line for _, line in numbered_lines(text) if line is None or _after_gap(line, 0) < len(line))
+    head = [(line or "{}").strip(BLANK) for line in islice(lines, 3)]  # a line that is too long counts as a row
+    if len(head) < 2:
         return False
-    if first is None or second is None:
-        return (first or second or "{").startswith("{") and not (first or "").rstrip().endswith(("[", "{"))
-    first = first.strip(BLANK)
-    if first.startswith("[") and not first.endswith("]"):
-        return False
-    return not first.endswith(("[", "{")) and (second.startswith("{") or not first.endswith(","))
+    try:
+        return _DECODER.raw_decode("\n".join(head))[1] <= len(head[0])
+    except (ValueError, RecursionError) as error:
+        runs_on = isinstance(error, json.JSONDecodeError) and _ran_out(error)
+        return not (runs_on or head[0].startswith("[") or head[0].endswith(("[", "{")))
 
 
 def _line_rows(text: TextIO) -> Iterator[Found]:
@@ -68,10 +69,10 @@ class _Scanner:
         self.line = 1
 
     def peek(self) -> str:
-        """The next character that is not a space or a comma; "" at the end."""
-        self._move(_after_gap(self.window, self.position))
-        while self.position == len(self.window) and self._read_more():
-            self._move(_after_gap(self.window, self.position))
+        """The next character that is not part of a gap; "" at the end."""
+        while (end := _after_gap(self.window, self.position)) > len(self.window) - 3 and self._read_more():
+            pass
+        self._move(end)
         return self.window[self.position : self.position + 1]
 
     def take(self, character: str) -> bool:

@@ -2,6 +2,7 @@
 
 import zlib
 from collections.abc import Collection, Iterator
+from typing import TextIO
 
 from ..errors import BadRow, UserError
 from . import row_limits
@@ -42,13 +43,18 @@ def _rows(file: DataFile, columns: Collection[str]) -> Iterator[Found]:
             if file.format == "json":
                 yield from json_rows(text, file.name, columns)
             elif file.format == "text":
-                yield from _text_rows(numbered_lines(text))
+                yield from _text_rows(text, file.name, columns)
             else:
                 yield from csv_rows(text, file.name, columns, "\t" if file.format == "tsv" else ",")
 
 
-def _text_rows(lines: Iterator[tuple[int, str | None]]) -> Iterator[Found]:
-    for number, line in lines:
+def _text_rows(text: TextIO, name: str, columns: Collection[str]) -> Iterator[Found]:
+    cells = text.readline(10_000).lower().split("\t")
+    text.seek(0)
+    if len(cells) > 1 and any(cell.strip() in columns for cell in cells):  # Excel saves a TSV as .txt
+        yield from csv_rows(text, name, columns, "\t")
+        return
+    for number, line in numbered_lines(text):
         if line is None:
             yield number, row_limits.too_large()
         elif line.strip(BLANK):

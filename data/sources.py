@@ -5,7 +5,6 @@ import glob
 import json
 import os
 from collections.abc import Iterator, Sequence
-from itertools import takewhile
 from pathlib import Path
 
 from ..errors import UserError
@@ -72,9 +71,8 @@ def _local_files(location: str, split: str) -> list[DataFile]:
 
 
 def _matches(pattern: Path, split: str) -> list[Path]:
-    root = Path(*takewhile(lambda part: not glob.has_magic(part), pattern.parts))
     matches = sorted(map(Path, glob.glob(str(pattern), recursive=True)))  # noqa: PTH207 (Path.glob takes hidden files)
-    root = Path(os.path.commonpath([match.parent for match in matches])) if matches else root
+    root = Path(os.path.commonpath([match.parent for match in matches])) if matches else pattern
     return _sources_among([file for match in matches for file in _walk(match)], root, split)
 
 
@@ -121,7 +119,7 @@ def _data_file(source: Path, name: str, folder: Path | None) -> DataFile:
 
 
 def _shards(folder: Path, name: str) -> list[Path]:
-    """Read from what `save_to_disk` wrote, since importing `datasets` takes seconds and stray caches lie beside them."""
+    """Only those that state.json lists: `datasets` leaves its caches beside them."""
     try:
         return [folder / shard["filename"] for shard in json.loads((folder / "state.json").read_bytes())["_data_files"]]
     except (ValueError, KeyError, TypeError):

@@ -1,5 +1,6 @@
 """Finds the header of a table, and names the cells of the rows below it."""
 
+import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
@@ -9,6 +10,7 @@ from .row_limits import Found
 from .text_files import BLANK
 
 HEAD_ROWS = 40  # how many rows are looked at to find the header
+_NAME = re.compile(r"[\w.-]*( [\w.-]+)?")
 
 Cells = tuple[int, list[str] | BadRow]  # a row's line, and its cells or what is wrong with it
 
@@ -30,11 +32,14 @@ def find_header(head: Iterable[Cells], columns: Collection[str]) -> Header | Non
     width = max(widths, key=lambda width: (widths[width], width))
     fit = widths[width] / len(rows)
     headers = [Header(line, names, sum(name.lower() in columns for name in names), fit) for line, names in rows]
-    several = [header for header in headers if sum(map(bool, header.names)) > 1]
-    # A title is one cell, and may well be a word such as "Text".
-    candidates = several if several and width > 1 else headers
-    known = [header for header in candidates if header.known]
-    return known[0] if known else next((header for header in candidates if len(header.names) >= width), candidates[0])
+    first_wide = next(header for header in headers if len(header.names) >= width)
+    for header in headers:
+        # A title, which is one cell, and a row's label may both be a word such as "Text".
+        is_title = len(header.names) == 1 < width
+        is_row = header.line > first_wide.line and header.known < 2 and not all(map(_NAME.fullmatch, header.names))
+        if header.known and not is_title and not is_row:
+            return header
+    return first_wide
 
 
 def table_rows(rows: Iterable[Cells], header: Header, name: str, columns: Collection[str]) -> Iterator[Found]:

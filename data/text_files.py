@@ -51,7 +51,7 @@ def _encoding(path: Path, name: str) -> str:
         # Despite its home, this knows nothing of JSON: it looks at byte order marks and zero bytes.
         if (encoding := json.detect_encoding(chunk)) != "utf-8":
             return encoding
-        if b"\0" in chunk[:200]:
+        if b"\0\0" in chunk[:200]:
             raise UserError(f"{name} is not a text file. Give it the ending of its format, or export it as CSV.")
         while chunk and chunk.isascii():
             chunk = file.read(_CHUNK)
