@@ -44,10 +44,10 @@ def _layout(sample: str, columns: Collection[str], usual_separator: str) -> tupl
 
 
 def _with_its_space(separator: str, sample: str) -> str:
-    """The space is part of the separator only if it follows every one, the header's included."""
+    """The space is part of the separator only if it comes before every unquoted cell, the header's included."""
     unquoted = re.sub(r'"[^"]*("|\Z)', '""', sample)
     spaced = separator in ",;|" and f"{separator} " in unquoted
-    return f"{separator} " if spaced and not re.search(f"[{separator}][^ \n]", unquoted) else separator
+    return f"{separator} " if spaced and not re.search(f'[{separator}][^ "\n]', unquoted) else separator
 
 
 def _may_be_a_header(row: Cells, separator: str) -> bool:

@@ -100,6 +100,10 @@ def test_the_header_and_separator_are_found(read, text):
     assert fields(read("a.csv", text)) == [{"prompt": "a, b", "completion": "c"}]
 
 
+def test_a_spaced_separator_may_lack_its_space_before_a_quote(read):
+    assert [row["n"] for row in fields(read("a.csv", 'text, n\na, 1\nb,"1,5"\n'))] == ["1", "1,5"]
+
+
 def test_a_header_keeps_its_case_and_a_cell_its_spaces(read):
     assert read("a.csv", "Prompt,COMPLETION\na , b\n") == [(2, {"Prompt": "a ", "COMPLETION": " b"})]
 
