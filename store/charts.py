@@ -14,7 +14,7 @@ MAX_POINTS = 240  # a curve with more is drawn as means of neighbouring steps
 # Mid tones, which read on a light page and on a dark one.
 _TRAINING, _VALIDATION, _INK = "#4c86e8", "#e07b22", "#7d8591"
 _OTHERS = ("#2aa198", "#b06ad9", "#d9608c", "#8fa030")
-_LEFT, _RIGHT, _TOP, _BOTTOM = 46, 18, 24, 40
+_LEFT, _RIGHT, _TOP, _BOTTOM = 46, 28, 30, 40
 
 Point = tuple[float, float]
 

@@ -71,16 +71,13 @@ def _training_facts(training: Training) -> dict[str, str]:
     if training.resumed_from_step:
         facts["Resumed from step"] = f"{training.resumed_from_step:,}"
     facts["Training time"] = wording.duration(training.train_seconds)
-    facts["Trainable parameters"] = _part(training.trainable_parameters, training.total_parameters)
+    facts["Parameters"] = f"{training.total_parameters:,}"
+    facts["Trainable"] = wording.part(training.trainable_parameters, training.total_parameters)
+    if training.tokens:
+        facts["Tokens in all steps"] = f"{training.tokens:,}"
     if 0 < training.computed_tokens < training.tokens:
-        facts["Tokens computed, with prefix sharing"] = _part(training.computed_tokens, training.tokens)
-    elif training.tokens:
-        facts["Tokens"] = f"{training.tokens:,}"
+        facts["Computed, with prefix sharing"] = wording.part(training.computed_tokens, training.tokens)
     return facts | {"Precision": training.precision, "Hardware": training.hardware}
-
-
-def _part(part: int, whole: int) -> str:
-    return f"{part:,} of {whole:,}" + (f" ({wording.percent(part / whole)})" if whole else "")
 
 
 def _provenance(summary: RunSummary) -> list[tuple[str, str, str]]:

@@ -42,6 +42,10 @@ def percent(share: float) -> str:
     return ">99.9%" if 0.9995 <= share < 1 else f"{share:.1%}"
 
 
+def part(amount: int, whole: int) -> str:
+    return f"{amount:,} ({percent(amount / whole)})" if whole else f"{amount:,}"
+
+
 def count(amount: int, noun: str) -> str:
     return f"{amount:,} {noun}{'' if amount == 1 else 's'}"
 
@@ -120,7 +124,7 @@ def data_facts(data: DataSummary) -> dict[str, str]:
     }
     if data.tokens:
         facts["Training tokens"] = f"{data.tokens:,}"
-        facts["Tokens that carry loss"] = f"{data.trained_tokens:,} ({percent(data.trained_tokens / data.tokens)})"
+        facts["Tokens that carry loss"] = part(data.trained_tokens, data.tokens)
     if data.lengths:
         facts["Tokens in a row"] = ", ".join(f"{name} {tokens:,}" for name, tokens in data.lengths.items())
     return facts
