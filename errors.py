@@ -2,7 +2,7 @@
 
 
 class TuneyardError(Exception):
-    """A failure whose message says it all. Trying again would fail the same way. The command exits with 1."""
+    """A failure whose message says it all. The command exits with 1."""
 
 
 class UserError(TuneyardError):
@@ -11,6 +11,14 @@ class UserError(TuneyardError):
 
 class TransientError(TuneyardError):
     """A failure that may pass, such as a network fault or a lost worker. Tasks retry it."""
+
+
+class OutOfMemory(TransientError):
+    """A heavy step ran out of memory. Its retry takes smaller micro-batches."""
+
+
+class Interrupted(TransientError):
+    """A heavy step was asked to stop, and saved its work first."""
 
 
 class BadRow(Exception):
@@ -23,3 +31,7 @@ class BadRow(Exception):
 
     def __str__(self) -> str:
         return self.detail
+
+
+class UnusableRow(BadRow):
+    """A well-formed row with nothing to learn from, such as an overlong prompt. It is dropped, and is no bad row."""

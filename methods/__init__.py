@@ -1,1 +1,77 @@
-"""x"""
+"""The training methods, one folder each, and what the pipeline asks of one.
+
+A method's folder has three modules, loaded by name and only when needed, from the lightest to the heaviest:
+`rows.ROWS` reads rows, `encoding.ENCODING` makes model input of them, and `method.METHOD` trains and scores.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from importlib import import_module
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from ..data.rows import Encoder, RowFormat
+    from ..evaluation.scoring import Scoring
+    from ..models.micro_batches import Piece
+    from ..store.records import RowScore, StartingModel
+    from ..training.setup import TrainingSetup
+    from ..training.trainer import StepTrainer
+
+# Each `Any` that stands first in a signature below is the method's own recipe class.
+
+
+@dataclass(frozen=True)
+class Encoding:
+    # (recipe, starting model, a way to go through the training rows) -> the tokenizer or processor, and warnings
+    build_processor: Callable[[Any, "StartingModel", Callable[[], Iterator[dict[str, Any]]]], tuple[Any, list[str]]]
+    load_processor: Callable[[Path, Any], Any]  # (folder, recipe)
+    encoder: Callable[[Any, Any], "Encoder"]  # (recipe, processor)
+
+
+@dataclass(frozen=True)
+class Request:
+    """What `tuneyard predict` was asked."""
+
+    rows: Sequence[dict[str, Any]]  # columns as in a data file; typed text comes as {"prompt": text}
+    folder: Path | None = None  # what relative paths in the rows are relative to
+    mapping: dict[str, str] = field(default_factory=dict)  # `data.columns`, where it applies to these rows
+    images: Sequence[Path] = ()
+    out: Path | None = None  # where a method that makes files puts them
+    max_new_tokens: int | None = None
+    history: Sequence[tuple[str, str]] = ()  # earlier prompts and answers of an interactive session
+
+
+@dataclass(frozen=True)
+class Prediction:
+    text: str  # for a person
+    fields: dict[str, Any] = field(default_factory=dict)  # further results, for JSON
+
+
+@dataclass(frozen=True)
+class Method:
+    # (folder or None for a built-in model, recipe, processor) -> the model without an adapter
+    load_model: Callable[[Path | None, Any, Any], Any]
+    # (model, recipe, the tokens that it has not learned) -> the model with a new adapter, or with parts frozen
+    make_trainable: Callable[[Any, Any, list[int]], Any]
+    trainer: Callable[["TrainingSetup[Any]"], "StepTrainer"]
+    pieces: Callable[[dict[str, Any]], list["Piece"]]  # a record's cost, for `tuneyard check`
+    score: Callable[["Scoring[Any]"], list["RowScore"]]
+    predict: Callable[[Any, Any, Any, Request], list[Prediction]]  # (recipe, model, processor, request)
+    shares_prefixes: bool = False
+    lower_is_better: Sequence[str] = ("loss", "perplexity")
+    undirected: Sequence[str] = ()
+    # (the metrics of a model, those of the starting model) -> warnings
+    warnings: Callable[[dict[str, float], dict[str, float]], list[str]] = lambda after, before: []
+
+
+def row_format(method: str) -> "RowFormat":
+    return import_module(f".{method}.rows", __name__).ROWS
+
+
+def encoding(method: str) -> Encoding:
+    return import_module(f".{method}.encoding", __name__).ENCODING
+
+
+def load_method(method: str) -> Method:
+    return import_module(f".{method}.method", __name__).METHOD

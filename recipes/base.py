@@ -223,6 +223,11 @@ class Recipe(Settings):
 
     # The default peak learning rates with LoRA and without.
     learning_rates: ClassVar[tuple[float, float]] = (2e-4, 2e-5)
+    # The metrics that are always scored, and those that `evaluate.metrics` may add.
+    fixed_metrics: ClassVar[tuple[str, ...]] = ("loss",)
+    optional_metrics: ClassVar[tuple[str, ...]] = ()
+    # Values of `model.name` that the method builds from a config, with nothing to fetch.
+    built_in_models: ClassVar[tuple[str, ...]] = ()
 
     method: str = Field(description="The training method.")
     name: str | None = Field(
@@ -251,6 +256,25 @@ class Recipe(Settings):
     def learning_rate(self) -> float:
         return self.train.learning_rate or self.learning_rates[0 if self.lora.enabled else 1]
 
+    def other_models(self) -> dict[str, str]:
+        """Further models that the method needs, by recipe key. Each is pinned and fetched before the run."""
+        return {}
+
+    def data_identity(self) -> dict[str, Any]:
+        """The settings that decide the prepared data, beside the content of the files and the tokenizer."""
+        data = self.data.model_dump(exclude={"train", "validation", "test"}, exclude_defaults=True)
+        return {
+            "method": self.method,
+            "data": data,
+            "seed": self.seed if self.data.max_rows else None,
+            "special_tokens": self.model.tokenizer.special_tokens,
+            "config": self.model.config,
+        }
+
+    def scoring_identity(self) -> dict[str, Any]:
+        """The settings outside `evaluate` that decide a model's scores on given rows."""
+        return {"max_length": self.data.max_length}
+
     @field_validator("name")
     @classmethod
     def _folder_name(cls, name: str | None) -> str | None:
@@ -269,10 +293,23 @@ class Recipe(Settings):
             )
         if self.hub.checkpoints and not self.hub.repo_id:
             raise ValueError("hub.checkpoints needs hub.repo_id")
+        self._check_metrics()
         for key, text in _texts(self.model_dump()):
             if _SECRET_VALUE.search(text):
                 raise ValueError(f"{key} holds a credential, and recipes are stored and shown. Use the environment")
         return self
+
+    def _check_metrics(self) -> None:
+        for metric in self.evaluate.metrics:
+            if ":" not in metric and metric not in (*self.fixed_metrics, *self.optional_metrics):
+                choices = ", ".join((*self.optional_metrics, "module:function for your own"))
+                raise ValueError(f'evaluate.metrics: there is no metric "{metric}". Choose from {choices}')
+        scored = [*self.fixed_metrics, *(metric.rpartition(":")[2] for metric in self.evaluate.metrics)]
+        if self.gate.metric not in scored:
+            raise ValueError(
+                f'gate.metric: "{self.gate.metric}" is not scored. Add it to evaluate.metrics, or choose from '
+                + ", ".join(scored)
+            )
 
 
 def _texts(value: Any, key: str = "") -> Iterator[tuple[str, str]]:

@@ -11,6 +11,9 @@ from .chat import ChatDataSettings, GenerationSettings
 class SFTRecipe(Recipe):
     """Supervised fine-tuning on chats or plain text."""
 
+    fixed_metrics = ("loss", "perplexity", "token_accuracy")
+    optional_metrics = ("exact_match", "valid_json", "stop_rate")
+
     method: Literal["sft"] = Field("sft", description="The training method.")
     data: ChatDataSettings = Field(description="The rows.")
     evaluate: GenerationSettings = Field(default_factory=GenerationSettings, description="How models are scored.")

@@ -44,10 +44,9 @@ def new_folder(path: Path) -> Iterator[Path]:
 
 
 def move_into_place(folder: Path, path: Path) -> None:
-    for file in folder.rglob("*"):
-        if file.is_file():
-            with file.open("rb") as handle:
-                os.fsync(handle.fileno())
+    for file in _files(folder):
+        with file.open("rb") as handle:
+            os.fsync(handle.fileno())
     remove_folder(path)
     folder.rename(path)
 
@@ -83,14 +82,42 @@ def locked(path: Path, what: str) -> Iterator[None]:
         lock.release()
 
 
+def file_sizes(folder: Path) -> dict[str, int]:
+    return {file.relative_to(folder).as_posix(): file.stat().st_size for file in _files(folder)}
+
+
+def has_files(folder: Path, sizes: dict[str, int]) -> bool:
+    """Whether each file that `file_sizes` listed is still there, and whole."""
+    return all((folder / name).is_file() and (folder / name).stat().st_size == size for name, size in sizes.items())
+
+
+def folder_hash(folder: Path) -> str:
+    return value_hash({file.relative_to(folder).as_posix(): file_hash(file) for file in _files(folder)})
+
+
 def file_hash(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
+def remembered_hash(path: Path, cache: Path) -> str:
+    """`file_hash`, without reading a large file again while it is untouched."""
+    status = path.stat()
+    if status.st_size < 2**26:
+        return file_hash(path)
+    note = cache / "hashes" / value_hash(str(path.resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+    if not note.is_file():
+        write_text(note, file_hash(path))
+    return note.read_text()
+
+
 def value_hash(*values: Any) -> str:
     """A short, stable name for JSON-like values."""
     return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def _files(folder: Path) -> list[Path]:
+    return sorted(file for file in folder.rglob("*") if file.is_file())
 
 
 def _partial(path: Path) -> Path:

@@ -51,6 +51,7 @@ class StartingModel(Record):
     base: ModelSource
     adapter: ModelSource | None = None
     tokenizer: ModelSource
+    others: dict[str, ModelSource] = Field(default_factory=dict)  # further models that a method needs, by recipe key
     weight_bytes: int = 0
 
 
@@ -143,6 +144,7 @@ class Verdict(StoredRecord):
     gain: float | None = None  # above 0 is better, whichever way the metric runs
     interval: tuple[float, float] | None = None  # of the gain
     confidence: float = 0.95
+    key: str = ""  # a hash of the scores and settings that it was reached on
 
     @property
     def passed(self) -> bool:
@@ -172,3 +174,12 @@ class RunResult(StoredRecord):
     released: bool
     hub_url: str | None = None
     warnings: list[str] = Field(default_factory=list)
+
+
+class Progress(Record):
+    """How far a heavy step has come."""
+
+    label: str
+    done: int
+    total: int
+    loss: float | None = None

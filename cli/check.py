@@ -1,0 +1,108 @@
+"""`tuneyard check`: what a recipe would train on and what it would take, before a GPU is paid for."""
+
+import os
+from argparse import Namespace
+from typing import TYPE_CHECKING
+
+from rich.console import Console
+from rich.text import Text
+
+from ..data.prepared import DROPPED, PreparedData
+from ..evaluation.metrics import load_metrics
+from ..methods.data_key import data_files, prepared_folder
+from ..methods.jobs import Job
+from ..recipes import load_recipe
+from ..store.records import Progress, RowText
+from .terminal import log_plainly, print_json, quiet_libraries
+
+if TYPE_CHECKING:
+    from ..methods.forecast import Forecast
+
+_SHOWN_CHARACTERS = 600
+
+
+class _Silence:
+    def progress(self, progress: Progress) -> None:
+        pass
+
+    def stop_requested(self) -> bool:
+        return False
+
+
+def command(arguments: Namespace) -> None:
+    log_plainly()
+    quiet_libraries()
+    recipe = load_recipe(arguments.recipe, arguments.overrides)
+    os.environ.update(recipe.compute.env)
+    files = data_files(recipe)
+    load_metrics(recipe.evaluate.metrics)
+    from ..models.sources import resolve_start, settle
+
+    start = resolve_start(recipe, weights=False)
+    recipe = settle(recipe, start)
+    from ..methods import encoding
+    from ..methods.steps import prepare
+
+    job = Job(
+        step="prepare", recipe=recipe.model_dump(), start=start, files=files, out=prepared_folder(recipe, start, files)
+    )
+    data = prepare.run(job, _Silence())
+    from ..methods.forecast import forecast
+
+    plan = forecast(recipe, start, data)
+    method = encoding(recipe.method)
+    encoder = method.encoder(recipe, method.load_processor(data.processor, recipe))
+    samples = [encoder.show(record) for record in data.first_records(arguments.show)]
+    warnings = data.summary.warnings.copy()
+    if plan.peak_memory_bytes > plan.available_memory_bytes:
+        warnings.append("It is unlikely to fit here. Lower data.max_length, or set model.quantization: 4bit.")
+    if arguments.json:
+        shown = [sample.model_dump() for sample in samples]
+        print_json(data.summary.model_dump() | plan.model_dump() | {"warnings": warnings, "samples": shown}, indent=2)
+    else:
+        _print(data, plan, samples, warnings)
+
+
+def _print(data: PreparedData, plan: "Forecast", samples: list[RowText], warnings: list[str]) -> None:
+    console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+    for number, sample in enumerate(samples, 1):
+        console.print(f"Kept row {number}; what carries loss is in [[double brackets]]:", style="bold")
+        console.print(_marked(sample), end="\n\n")
+    summary, rows = data.summary, data.summary.rows
+    checkpointing = ", with activation checkpointing" if plan.activation_checkpointing else ""
+    facts = {
+        "Rows": f"{summary.rows_kept:,} kept of {summary.rows_read:,}: {rows.train:,} training, "
+        f"{rows.validation:,} validation, {rows.test:,} test",
+        "Dropped": ", ".join(f"{count:,} ({reason})" for reason, count in summary.dropped.items()) or "none",
+        "Truncated": f"{summary.truncated:,}",
+        "Lengths": ", ".join(f"{name} {length:,}" for name, length in summary.lengths.items()) + " tokens",
+        "Tokens": f"{summary.tokens:,} an epoch, {summary.trained_tokens:,} with loss; "
+        f"prefix sharing saves {plan.shared_fraction:.0%}",
+        "Steps": f"{plan.steps:,}, in micro-batches of up to {plan.micro_batch_tokens:,} tokens{checkpointing}",
+        "Parameters": f"{plan.trainable_parameters:,} trainable of {plan.total_parameters:,}",
+        "Memory": f"about {plan.peak_memory_bytes / 1e9:.1f} GB of {plan.available_memory_bytes / 1e9:.1f} GB "
+        f"({plan.device})",
+    }
+    if summary.truncated or summary.dropped:
+        facts["Listed in"] = str(data.folder / DROPPED)
+    for name, fact in facts.items():
+        console.print(Text.assemble((f"{name:<12}", "bold"), fact))
+    for warning in warnings:
+        console.print(f"Warning: {warning}", style="yellow")
+
+
+def _marked(sample: RowText) -> Text:
+    """Spans are sought from the end, since an answer's text may also stand in the prompt."""
+    parts, rest = [], sample.text
+    for span in reversed(sample.trained):
+        before, found, after = rest.rpartition(span)
+        if found:
+            parts += [Text(_clipped(after)), Text(f"[[{_clipped(span)}]]", style="green")]
+            rest = before
+    return Text().join([Text(_clipped(rest)), *reversed(parts)])
+
+
+def _clipped(text: str) -> str:
+    text = "".join(letter if letter.isprintable() or letter in "\n\t" else repr(letter)[1:-1] for letter in text)
+    half = _SHOWN_CHARACTERS // 2
+    return text if len(text) <= _SHOWN_CHARACTERS else f"{text[:half]} … {text[-half:]}"

@@ -1,0 +1,66 @@
+"""`tuneyard init`: a short commented recipe to start from."""
+
+import json
+import os
+import shlex
+import sys
+from argparse import Namespace
+from itertools import islice
+from pathlib import Path
+
+from jinja2 import Template
+
+from .. import methods
+from ..data.readers import read_rows
+from ..data.rows import Row, parse_rows
+from ..data.sources import find_files
+from ..errors import UserError
+from ..recipes.loading import recipe_class
+from ..store.files import write_text
+from ..store.runs import cache_folder
+from .rows import recipe_for_file
+from .terminal import log_plainly
+
+
+def command(arguments: Namespace) -> None:
+    log_plainly()
+    method = arguments.method
+    recipe_class(method)
+    out = Path(arguments.out or f"{method}.yaml")
+    if arguments.out != "-" and out.exists():
+        raise UserError(f"{out} exists. Remove it, or name another file with --out.")
+    data, columns = _look_at(method, arguments.data, out.parent) if arguments.data else ("train.jsonl", {})
+    starter = (Path(methods.__file__).parent / method / "starter.yaml.jinja").read_text(encoding="utf-8")
+    text = Template(starter, keep_trailing_newline=True, trim_blocks=True).render(
+        data=_as_yaml(data), columns=columns and _as_yaml(columns)
+    )
+    if arguments.out == "-":
+        print(text, end="")
+        return
+    write_text(out, text)
+    print(out)
+    if columns:
+        print(f"Guessed data.columns: {_as_yaml(columns)}. Change it if that is wrong.", file=sys.stderr)
+    first = "" if arguments.data else "Set data.train in it. "
+    print(f"{first}Next: tuneyard check {shlex.quote(str(out))}", file=sys.stderr)
+
+
+def _look_at(method: str, location: str, folder: Path) -> tuple[str, dict[str, str]]:
+    """The location as the recipe in `folder` names it, and a guess at `data.columns` if the rows need one."""
+    recipe, row_format = recipe_for_file(method, location, []), methods.row_format(method)
+    files = find_files(recipe.data.train, "train", cache_folder(recipe))
+    absolute = recipe.data.train[0]
+    if Path(absolute).is_absolute() and not Path(location).is_absolute():
+        location = os.path.relpath(absolute, folder.absolute())
+    rows = [row for _, row in islice(parse_rows(files, row_format, recipe.data), 20)]
+    if any(isinstance(row, Row) and not row.guessed for row in rows):
+        return location, {}
+    names = next((list(row.fields) for row in islice(read_rows(files[0]), 20) if row.fields), [])
+    names = [name for name in names if name and name.lower() not in ("id", "idx", "index", "uid")]
+    return location, dict(zip(row_format.essential, names, strict=False)) if len(names) >= len(
+        row_format.essential
+    ) else {}
+
+
+def _as_yaml(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False)

@@ -1,0 +1,141 @@
+"""The command line. Each command's module is imported only when it runs, so that --help answers at once."""
+
+import argparse
+import errno
+import os
+import sys
+from collections.abc import Callable, Sequence
+from importlib import import_module
+from importlib.metadata import version
+from typing import Any, NoReturn
+
+from ..errors import TuneyardError, UserError
+
+_RUN_HELP = "a run's folder or id, or the name of a recipe in runs/ for its current release"
+
+
+def main(argv: Sequence[str] | None = None) -> NoReturn:
+    argv = list(sys.argv[1:] if argv is None else argv)
+    parser = argparse.ArgumentParser(
+        prog="tuneyard",
+        description="Fine-tune a Hugging Face model from one recipe: checked data, an honest evaluation, a release.",
+        epilog="Start with `tuneyard init sft --data FILE`. `tuneyard COMMAND --help` tells more.",
+    )
+    parser.add_argument("--version", action="version", version=f"tuneyard {version('tuneyard')}")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    for name, (add_arguments, summary) in COMMANDS.items():
+        add_arguments(commands.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}."))
+    if not argv or argv[0] not in COMMANDS:
+        parser.parse_args(argv or ["--help"])
+    # Intermixed, so that overrides may stand on either side of a flag.
+    _execute(argv[0], commands.choices[argv[0]].parse_intermixed_args(argv[1:]))
+
+
+def flow_main(method: str) -> NoReturn:
+    """The command line of `python flows/METHOD_flow.py`."""
+    parser = argparse.ArgumentParser(description=f"Run the {method} flow on a recipe, or without one on its example.")
+    parser.add_argument("recipe", nargs="?", metavar="RECIPE", help="a YAML recipe")
+    _run_options(parser)
+    _execute("run", parser.parse_intermixed_args(namespace=argparse.Namespace(flow=method)))
+
+
+def _execute(command: str, arguments: argparse.Namespace) -> NoReturn:
+    for stream in (sys.stdout, sys.stderr):
+        if hasattr(stream, "reconfigure"):
+            stream.reconfigure(errors="backslashreplace")
+    try:
+        import_module(f".{command}", __package__).command(arguments)
+        sys.stdout.flush()
+    except TuneyardError as error:
+        _fail(str(error), 2 if isinstance(error, UserError) else 1)
+    except KeyboardInterrupt:
+        _fail("Stopped. The same command goes on from here." if command == "run" else "Stopped.", 130)
+    except BrokenPipeError:
+        # The reader has seen enough, as `head` does. Python would complain again as it closes the stream.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EACCES, errno.EROFS, errno.ENOTDIR, errno.EISDIR):
+            raise
+        _fail(f"{error.filename or 'A file'} cannot be written or read: {error.strerror}.", 1)
+    sys.exit(0)
+
+
+def _fail(message: str, code: int) -> NoReturn:
+    print(message if code == 130 else f"Error: {message}", file=sys.stderr)
+    sys.exit(code)
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal():
+        raise argparse.ArgumentTypeError(f"{text} is not a whole number")
+    return int(text)
+
+
+def _overrides(parser: argparse.ArgumentParser, example: str = "train.learning_rate=1e-3") -> None:
+    parser.add_argument("overrides", nargs="*", default=[], metavar="key=value", help=f"settings, such as {example}")
+
+
+def _json(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print the result as JSON")
+
+
+def _run_options(parser: argparse.ArgumentParser) -> None:
+    _overrides(parser)
+    parser.add_argument("--fresh", action="store_true", help="train again from the start, in a new run folder")
+    _json(parser)
+
+
+def _run(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("recipe", metavar="RECIPE", help="a YAML recipe")
+    parser.set_defaults(flow=None)
+    _run_options(parser)
+
+
+def _init(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("method", metavar="METHOD", help="the training method, such as sft")
+    parser.add_argument("--data", metavar="FILE", help="the training data; its columns are looked at")
+    parser.add_argument("--out", metavar="FILE", help="the recipe to write (default: METHOD.yaml; - prints it)")
+
+
+def _check(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("recipe", metavar="RECIPE", help="a YAML recipe")
+    _overrides(parser)
+    parser.add_argument("--show", type=_count, default=2, metavar="N", help="show the first N kept rows (default: 2)")
+    _json(parser)
+
+
+def _rows(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("file", metavar="FILE", help="anything that data.train takes")
+    _overrides(parser, "data.columns.prompt=text")
+    parser.add_argument("--method", default="sft", metavar="M", help="the method that reads it (default: sft)")
+
+
+def _predict(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("run", metavar="RUN", help=_RUN_HELP)
+    parser.add_argument("prompt", nargs="?", metavar="PROMPT", help="without it or --file, prompts are read from input")
+    parser.add_argument("--file", metavar="FILE", help="answer each row of a data file; prints JSON Lines")
+    parser.add_argument("--max-new-tokens", type=_count, metavar="N", help="the longest answer (default: 256)")
+    _json(parser)
+
+
+def _export(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("run", metavar="RUN", help=f"{_RUN_HELP}; or any checkpoint or adapter folder")
+    parser.add_argument("out", nargs="?", metavar="FOLDER", help="where to write it (default: merged/ in RUN)")
+    _json(parser)
+
+
+def _push(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("run", metavar="RUN", help=_RUN_HELP)
+    _overrides(parser, "hub.repo_id=you/model")
+    _json(parser)
+
+
+COMMANDS: dict[str, tuple[Callable[[argparse.ArgumentParser], Any], str]] = {
+    "init": (_init, "write a short commented recipe"),
+    "rows": (_rows, "print a data file as it is read, as JSON Lines"),
+    "check": (_check, "show what a recipe would train on, and what it would take"),
+    "run": (_run, "train, evaluate and release; running again resumes or reuses"),
+    "predict": (_predict, "try a trained model"),
+    "export": (_export, "merge an adapter into its base model"),
+    "push": (_push, "publish a released run to the Hub"),
+}

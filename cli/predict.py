@@ -1,0 +1,104 @@
+"""`tuneyard predict`: tries a run's model on a prompt, on a file of rows, or interactively."""
+
+import sys
+from argparse import Namespace
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from itertools import islice
+from pathlib import Path
+
+from ..data.ledger import describe
+from ..data.readers import read_rows
+from ..data.source_row import SourceRow
+from ..data.sources import DataFile, find_files
+from ..errors import BadRow, UserError
+from ..methods import Prediction, Request, load_method, row_format
+from ..recipes import Recipe
+from ..store.runs import cache_folder
+from .rows import recipe_for_file
+from .run_reference import require_run
+from .terminal import log_plainly, print_json, quiet_libraries
+
+_ROWS_AT_ONCE = 64
+
+Predict = Callable[[Request], list[Prediction]]
+
+
+def command(arguments: Namespace) -> None:
+    log_plainly()
+    quiet_libraries()
+    run = require_run(arguments.run)
+    recipe = run.recipe()
+    if arguments.prompt is not None and arguments.file:
+        raise UserError("Give a PROMPT or --file, not both.")
+    files = []
+    if arguments.file:
+        files = find_files(recipe_for_file(recipe.method, arguments.file, []).data.train, "test", cache_folder(recipe))
+    from ..methods.assembly import saved_model
+
+    model, processor = saved_model(recipe, run.info().start.base, run.model)
+
+    def predict(request: Request) -> list[Prediction]:
+        return load_method(recipe.method).predict(recipe, model, processor, request)
+
+    request = Request(rows=[], folder=Path.cwd(), max_new_tokens=arguments.max_new_tokens)
+    for file in files:
+        _answer_file(predict, request, recipe, file)
+    if not files:
+        _answer_prompts(predict, request, arguments.prompt, arguments.json)
+
+
+def _answer_prompts(predict: Predict, request: Request, prompt: str | None, as_json: bool) -> None:
+    chatting = prompt is None and sys.stdin.isatty()
+    history: list[tuple[str, str]] = []
+    for text in [prompt] if prompt is not None else _typed() if chatting else filter(str.strip, sys.stdin):
+        text = text.rstrip("\r\n")
+        if chatting and not text:
+            history.clear()
+            continue
+        try:
+            (prediction,) = predict(replace(request, rows=[{"prompt": text}], history=history))
+        except BadRow as problem:
+            raise UserError(f"The prompt cannot be used: {problem.detail}.") from None
+        if chatting:
+            history.append((text, prediction.text))
+        if as_json:
+            print_json({"prompt": text, "prediction": prediction.text} | prediction.fields)
+        else:
+            print(prediction.text, flush=True)
+
+
+def _typed() -> Iterator[str]:
+    print("Type a prompt. An empty line starts a new dialogue, and Ctrl-D ends.", file=sys.stderr)
+    while True:
+        try:
+            yield input("> ")
+        except EOFError:
+            return
+
+
+def _answer_file(predict: Predict, request: Request, recipe: Recipe, file: DataFile) -> None:
+    rows_of = row_format(recipe.method)
+    rows = read_rows(
+        file, {name.lower() for name in (*rows_of.columns, *rows_of.aliases, *recipe.data.columns.values())}
+    )
+    while batch := list(islice(rows, _ROWS_AT_ONCE)):
+        # The recipe's mapping holds where this file has the same columns as the training data.
+        present = {key.lower() for row in batch for key in row.fields}
+        mapping = {ours: theirs for ours, theirs in recipe.data.columns.items() if theirs.lower() in present}
+        predictions = _answer_rows(predict, replace(request, folder=file.folder, mapping=mapping), batch)
+        for row, prediction in zip(batch, predictions, strict=True):
+            print_json(row.fields | {"prediction": prediction.text} | prediction.fields)
+
+
+def _answer_rows(predict: Predict, request: Request, rows: list[SourceRow]) -> Iterator[Prediction]:
+    try:
+        for problem in filter(None, (row.problem for row in rows)):
+            raise problem
+        yield from predict(replace(request, rows=[row.fields for row in rows]))
+    except BadRow as problem:
+        if len(rows) == 1:
+            raise UserError(describe(rows[0].file, rows[0].line, problem.detail)) from None
+        # One at a time, to name the row.
+        for row in rows:
+            yield from _answer_rows(predict, request, [row])

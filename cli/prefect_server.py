@@ -1,0 +1,24 @@
+"""Finds out early, and in plain words, whether the configured Prefect server answers."""
+
+import logging
+from urllib.parse import urlsplit
+
+from ..errors import TuneyardError
+
+logger = logging.getLogger(__name__)
+
+
+def require_server() -> None:
+    from prefect import get_client
+    from prefect.settings import PREFECT_CLIENT_MAX_RETRIES, get_current_settings, temporary_settings
+
+    url = get_current_settings().api.url
+    if not url:
+        logger.info("Starting Prefect's embedded server. Set PREFECT_API_URL to use your own.")
+        return
+    with temporary_settings({PREFECT_CLIENT_MAX_RETRIES: 1}), get_client(sync_client=True) as client:
+        if client.api_healthcheck() is not None:
+            raise TuneyardError(
+                f"The Prefect server at {urlsplit(url).netloc.rpartition('@')[2]} does not answer. Start it with "
+                "`prefect server start`, or unset PREFECT_API_URL to use an embedded one."
+            )

@@ -1,0 +1,48 @@
+"""`tuneyard rows`: a data file as it is read."""
+
+import os
+import sys
+from argparse import Namespace
+from pathlib import Path
+
+from ..data.ledger import Ledger, describe
+from ..data.rows import parse_rows
+from ..data.sources import find_files
+from ..errors import BadRow, UserError
+from ..methods import row_format
+from ..recipes import Recipe
+from ..recipes.loading import build_recipe, recipe_class
+from ..store.runs import cache_folder
+from .terminal import log_plainly, print_json
+
+_BAD_ROWS_SHOWN = 20
+
+
+def command(arguments: Namespace) -> None:
+    log_plainly()
+    recipe = recipe_for_file(arguments.method, arguments.file, arguments.overrides)
+    files = find_files(recipe.data.train, "train", cache_folder(recipe))
+    read, warnings = 0, set()
+    with Path(os.devnull).open("w", encoding="utf-8", errors="replace") as nowhere:
+        ledger = Ledger(nowhere)
+        for read, (source, row) in enumerate(parse_rows(files, row_format(recipe.method), recipe.data), 1):
+            if isinstance(row, BadRow):
+                ledger.drop(source.file, source.line, row)
+                # While no row has been good, the closing error may be all that there is to say.
+                if ledger.bad <= _BAD_ROWS_SHOWN and (ledger.bad < read or read == 1):
+                    print(f"Skipped {describe(source.file, source.line, row.detail)}", file=sys.stderr)
+                continue
+            if row.warning and row.warning not in warnings and len(warnings) < 5:
+                warnings.add(row.warning)
+                print(f"Warning: {row.warning}", file=sys.stderr)
+            print_json(row.content)
+    if not read:
+        raise UserError(f"{arguments.file} holds no rows.")
+    ledger.stop_if_too_many_are_bad(read, recipe.data.max_bad_fraction)
+    if ledger.bad:
+        print(f"Skipped {ledger.bad:,} of {read:,} rows.", file=sys.stderr)
+
+
+def recipe_for_file(method: str, file: str, overrides: list[str]) -> Recipe:
+    """A recipe that is good for reading rows, and for nothing else."""
+    return build_recipe(recipe_class(method), {"model": {"name": "none"}, "data": {"train": file}}, overrides)

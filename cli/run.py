@@ -1,0 +1,44 @@
+"""`tuneyard run`, and the flow scripts' command line."""
+
+from argparse import Namespace
+from pathlib import Path
+
+from .. import examples
+from ..errors import UserError
+from ..recipes import Recipe
+from ..recipes.loading import build_recipe, read_recipe, recipe_class
+from .prefect_server import require_server
+from .summary import print_result
+from .terminal import log_plainly, print_json, quiet_libraries
+
+
+def command(arguments: Namespace) -> None:
+    recipe = _recipe(arguments.recipe, arguments.overrides, arguments.flow)
+    quiet_libraries()
+    from .. import flows
+
+    log_plainly()
+    require_server()
+    result = getattr(flows, f"{recipe.method}_flow")(recipe, fresh=arguments.fresh)
+    if arguments.json:
+        print_json(result.model_dump(mode="json"), indent=2)
+    else:
+        print_result(result)
+
+
+def example_recipe(method: str) -> Path:
+    """Each method's folder holds one example, beside any recipes for GPUs under gpu/."""
+    return min((Path(examples.__file__).parent / method).glob("*.yaml"))
+
+
+def _recipe(file: str | None, overrides: list[str], flow: str | None) -> Recipe:
+    if flow and file and "=" in file and not Path(file).exists():
+        file, overrides = None, [file, *overrides]
+    if flow and file is None and any(override.startswith("data.train=") for override in overrides):
+        # Other data must not inherit the example's system prompt, columns and name.
+        model = read_recipe(example_recipe(flow), (), flow).model.name
+        return build_recipe(recipe_class(flow), {"model": {"name": model}}, overrides)
+    recipe = read_recipe(Path(file) if file else example_recipe(flow or ""), overrides, flow or "sft")
+    if flow and recipe.method != flow:
+        raise UserError(f"{file} is a recipe for {recipe.method}, and this is the {flow} flow. Use `tuneyard run`.")
+    return recipe

@@ -1,0 +1,14 @@
+"""Finds the run that a command's RUN argument stands for."""
+
+from ..errors import UserError
+from ..store.runs import Run, find_run
+
+
+def require_run(reference: str) -> Run:
+    run = find_run(reference)
+    if run is None:
+        raise UserError(
+            f"{reference} is not a run. Name a run's folder, such as runs/NAME/ID, or runs/NAME for its current release."
+        )
+    run.finished_training()
+    return run

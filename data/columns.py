@@ -1,0 +1,108 @@
+"""Finds a row's columns by our names, through `data.columns` or in any letter case."""
+
+import json
+import math
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from ..errors import BadRow, UserError
+from ..recipes.mistakes import nearest
+
+
+def check_mapping(mapping: Mapping[str, str], names: Sequence[str]) -> None:
+    known = [*names, "group"]
+    for ours, theirs in mapping.items():
+        if ours not in known:
+            mend = f" Ours goes first: {theirs}: {ours}." if theirs in known else nearest(ours, known)
+            raise UserError(f'data.columns: "{ours}" is not one of our columns ({", ".join(known)}).{mend}')
+
+
+class Columns:
+    """One row's values. A null, as a columnar file gives for a key that only other rows have, counts as absent."""
+
+    def __init__(self, fields: Mapping[str, Any], mapping: Mapping[str, str], folder: Path | None = None) -> None:
+        self.fields = fields
+        self.mapping = mapping
+        self.folder = folder
+        folded = {str(key).strip().lower(): key for key in reversed(list(fields))}
+        mapped = {
+            ours: theirs if theirs in fields else folded.get(theirs.strip().lower(), theirs)
+            for ours, theirs in mapping.items()
+        }
+        # A column that the user gave one meaning is not also detected under its own name.
+        taken = {key for ours, key in mapped.items() if ours != "group"}
+        self._keys = {name: key for name, key in folded.items() if key not in taken} | mapped
+
+    def find(self, *names: str) -> str | None:
+        """Which of these names for one thing the row uses: a mapped one, else one with a value, else any."""
+        present = [name for name in names if name in self._keys]
+        ranked = sorted(present, key=lambda name: (name not in self.mapping, is_empty(self.get(name))))
+        return ranked[0] if ranked else None
+
+    def get(self, name: str | None) -> Any:
+        return self.fields.get(self._keys[name]) if name in self._keys else None
+
+    def label(self, name: str) -> str:
+        """The column as the file spells it, quoted for a message."""
+        return f'"{self._keys.get(name, name)}"'
+
+    def value(self, name: str) -> Any:
+        """The value of a column that must be filled."""
+        if self._keys.get(name, name) not in self.fields:
+            raise BadRow(
+                "missing column",
+                f"there is no column {self.label(name)}; the row has {self.listing}. Mend data.columns",
+            )
+        value = self.get(name)
+        if is_empty(value):
+            raise BadRow("empty value", f"{self.label(name)} is empty. Fill it in")
+        return value
+
+    def text(self, name: str) -> str:
+        return as_text(self.value(name), self.label(name))
+
+    def optional_text(self, *names: str) -> str:
+        name = self.find(*names)
+        if name is None or (is_empty(self.get(name)) and self._keys[name] in self.fields):
+            return ""
+        return self.text(name)
+
+    def structure(self, name: str) -> Any:
+        """A list or object, which a table holds as JSON text."""
+        return parse_json(self.value(name), self.label(name))
+
+    def others(self, *names: str) -> list[str]:
+        used = {self._keys.get(name) for name in (*names, *self.mapping)}
+        return [str(key) for key in self.fields if key not in used]
+
+    @property
+    def listing(self) -> str:
+        names = [f'"{str(key)[:40]}"' for key in self.fields]
+        return ", ".join(names[:12]) + (", …" if len(names) > 12 else "") or "no columns"
+
+
+def is_empty(value: Any) -> bool:
+    if isinstance(value, str):
+        return not value.strip()
+    return value is None or (isinstance(value, list) and not value) or (isinstance(value, float) and math.isnan(value))
+
+
+def as_text(value: Any, what: str) -> str:
+    """Text stays as it is. A number or a structure becomes the JSON that a model would have to write."""
+    if isinstance(value, str):
+        return value
+    if isinstance(value, bytes):
+        raise BadRow("wrong type", f"{what} holds bytes. Store it as text")
+    if isinstance(value, bool | int | float | list | dict):
+        return json.dumps(value, ensure_ascii=False, default=str)
+    return str(value)
+
+
+def parse_json(value: Any, what: str) -> Any:
+    if not isinstance(value, str):
+        return value
+    try:
+        return json.loads(value)
+    except (ValueError, RecursionError):
+        raise BadRow("invalid JSON", f"{what} holds text that is not JSON. Write it as JSON") from None

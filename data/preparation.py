@@ -1,0 +1,254 @@
+"""Reads, splits and encodes a recipe's rows into a prepared data set, in flat memory and on every core."""
+
+import hashlib
+import json
+import multiprocessing
+import os
+import pickle
+from array import array
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import islice
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from ..errors import BadRow, UserError
+from ..recipes import Recipe
+from ..store.files import file_sizes, new_folder, remove_folder
+from ..store.records import DataSummary, RowCounts
+from .ledger import Ledger, describe
+from .prepared import DROPPED, MANIFEST, TRAINED_GROUPS, PreparedData
+from .rows import Encoder, RowFormat, parse_rows
+from .sources import DataFile
+from .splits import LEFT_OUT, SPLITS, TEST, TRAIN, Hashes, Splits, assign_splits, text_hash
+
+# Given a way to go through the training rows and a folder to save the tokenizer in: the encoder, and warnings.
+OpenEncoder = Callable[[Callable[[], Iterator[dict[str, Any]]], Path], tuple[Encoder, list[str]]]
+
+_CHUNK_ROWS = 500
+_CHUNK_CHARACTERS = 4_000_000
+_ROWS_WORTH_FORKING = 4_000
+_OUR_COLUMNS = {
+    "index": pa.int64(),
+    "group": pa.uint64(),
+    "order": pa.uint64(),
+    "tokens": pa.int32(),
+    "row": pa.string(),
+}
+
+
+class _Staged(NamedTuple):
+    index: int  # type: ignore[assignment]
+    file: str
+    line: int
+    content: str
+
+
+@dataclass
+class _Stage:
+    """The readable rows, spilled to disk in chunks, with a few bytes a row in memory."""
+
+    chunks: list[Path]
+    groups: Hashes
+    splits: Splits
+
+    def rows(self, chunk: Path) -> list[_Staged]:
+        return [row for row in pickle.loads(chunk.read_bytes()) if self.splits[row.index] != LEFT_OUT]
+
+    def training_rows(self) -> Iterator[dict[str, Any]]:
+        for chunk in self.chunks:
+            yield from (json.loads(row.content) for row in self.rows(chunk) if self.splits[row.index] == TRAIN)
+
+
+@dataclass
+class _EncodedChunk:
+    tables: list[pa.Table] = field(default_factory=list)  # by split
+    dropped: list[tuple[str, int, BadRow]] = field(default_factory=list)
+    truncated: list[tuple[str, int, str]] = field(default_factory=list)
+    trained_tokens: int = 0
+
+
+def prepare(
+    recipe: Recipe,
+    files: Mapping[str, Sequence[DataFile]],
+    row_format: RowFormat,
+    open_encoder: OpenEncoder,
+    folder: Path,
+    progress: Callable[[int, int], None] = lambda done, total: None,
+) -> PreparedData:
+    """Write the prepared data set to `folder`, whose name is its key."""
+    with (
+        new_folder(folder) as out,
+        (out / DROPPED).open("w", encoding="utf-8", errors="backslashreplace", newline="") as listing,
+    ):
+        ledger = Ledger(listing)
+        stage, warnings = _stage(recipe, files, row_format, ledger, out / "stage")
+        rows_read = len(stage.groups) + ledger.dropped.total()
+        _stop_if_unfit(recipe, ledger, rows_read, int((stage.splits == TRAIN).sum()))
+        encoder, encoder_warnings = open_encoder(stage.training_rows, out / "processor")
+        written = _write_splits(stage, encoder, ledger, out, progress)
+        _stop_if_unfit(recipe, ledger, rows_read, written.rows.train)
+        remove_folder(out / "stage")
+        listing.close()
+
+        np.save(out / TRAINED_GROUPS, np.unique(stage.groups[stage.splits < TEST]))
+        left_out = int((stage.splits == LEFT_OUT).sum())
+        lengths = np.percentile(written.lengths, [0, 50, 95, 100], method="nearest")
+        summary = DataSummary(
+            rows_read=rows_read,
+            rows_kept=sum(written.rows.model_dump().values()),
+            rows=written.rows,
+            dropped=dict(ledger.dropped) | ({"outside the data.max_rows sample": left_out} if left_out else {}),
+            truncated=ledger.truncated,
+            tokens=sum(written.lengths),
+            trained_tokens=written.trained_tokens,
+            lengths=dict(zip(("min", "median", "p95", "max"), map(int, lengths), strict=True)),
+            files={file.name: file.content_hash for split in SPLITS for file in files[split]},
+            warnings=[*warnings, *encoder_warnings, *ledger.warnings(), *_empty_splits(recipe, written.rows)],
+        )
+        prepared = PreparedData(
+            folder=Path(), key=folder.name, test_key=written.test_key, summary=summary, sizes=file_sizes(out)
+        )
+        prepared.write(out / MANIFEST)
+    return prepared.model_copy(update={"folder": folder})
+
+
+def _stage(
+    recipe: Recipe, files: Mapping[str, Sequence[DataFile]], row_format: RowFormat, ledger: Ledger, folder: Path
+) -> tuple[_Stage, list[str]]:
+    folder.mkdir()
+    chunks: list[Path] = []
+    pending: list[_Staged] = []
+    groups, given, characters = array("Q"), array("B"), 0
+    warnings: dict[str, None] = {}
+
+    def spill() -> None:
+        chunks.append(folder / str(len(chunks)))
+        chunks[-1].write_bytes(pickle.dumps(pending))
+        pending.clear()
+
+    for split, name in enumerate(SPLITS):
+        for source, row in parse_rows(files[name], row_format, recipe.data):
+            if isinstance(row, BadRow):
+                ledger.drop(source.file, source.line, row)
+                continue
+            if row.warning and len(warnings) < 5:
+                warnings[row.warning] = None
+            pending.append(_Staged(len(groups), source.file, source.line, json.dumps(row.content, default=str)))
+            groups.append(text_hash(row.group))
+            given.append(split)
+            characters += len(pending[-1].content)
+            if len(pending) >= _CHUNK_ROWS or characters >= _CHUNK_CHARACTERS:
+                spill()
+                characters = 0
+    spill()
+    hashes = np.array(groups, dtype=np.uint64)
+    splits, split_warnings = assign_splits(hashes, np.array(given, dtype=np.uint8), recipe.data, recipe.seed)
+    return _Stage(chunks, hashes, splits), [*warnings, *split_warnings]
+
+
+def _stop_if_unfit(recipe: Recipe, ledger: Ledger, rows_read: int, training_rows: int) -> None:
+    ledger.stop_if_too_many_are_bad(rows_read, recipe.data.max_bad_fraction)
+    if not training_rows and ledger.dropped:
+        raise ledger.nothing_left(rows_read)
+    if not training_rows:
+        raise UserError(f"data.train holds no rows ({', '.join(recipe.data.train)}). Name a file that has some.")
+
+
+@dataclass
+class _Written:
+    rows: RowCounts
+    lengths: Sequence[int]  # of the training rows
+    trained_tokens: int
+    test_key: str
+
+
+def _write_splits(
+    stage: _Stage, encoder: Encoder, ledger: Ledger, out: Path, progress: Callable[[int, int], None]
+) -> _Written:
+    counts, lengths, trained_tokens, test_hash = [0, 0, 0], array("i"), 0, hashlib.sha256()
+    with ExitStack() as stack:
+        writers = [stack.enter_context(pa.ipc.new_stream(out / f"{name}.arrow", _schema(encoder))) for name in SPLITS]
+        for done, chunk in enumerate(_encoded_chunks(stage, encoder), 1):
+            for file, line, problem in chunk.dropped:
+                ledger.drop(file, line, problem)
+            for file, line, detail in chunk.truncated:
+                ledger.cut(file, line, detail)
+            for split, table in enumerate(chunk.tables):
+                writers[split].write_table(table)
+                counts[split] += len(table)
+            lengths.extend(chunk.tables[TRAIN]["tokens"].to_pylist())
+            test_hash.update(chunk.tables[TEST]["order"].to_numpy().tobytes())
+            test_hash.update(chunk.tables[TEST]["group"].to_numpy().tobytes())
+            trained_tokens += chunk.trained_tokens
+            progress(done, len(stage.chunks))
+    rows = RowCounts(**dict(zip(SPLITS, counts, strict=True)))
+    return _Written(rows, lengths, trained_tokens, test_hash.hexdigest()[:16])
+
+
+def _schema(encoder: Encoder) -> pa.Schema:
+    return pa.schema([*encoder.schema, *(pa.field(name, kind) for name, kind in _OUR_COLUMNS.items())])
+
+
+def _encode_chunk(stage: _Stage, encoder: Encoder, chunk: Path) -> _EncodedChunk:
+    result = _EncodedChunk()
+    records: list[list[dict[str, Any]]] = [[] for _ in SPLITS]
+    for row in stage.rows(chunk):
+        try:
+            encoded = encoder.encode(json.loads(row.content))
+        except BadRow as problem:
+            result.dropped.append((row.file, row.line, problem))
+            continue
+        except UserError as error:
+            raise UserError(describe(row.file, row.line, str(error))) from None
+        if encoded.truncated:
+            result.truncated.append((row.file, row.line, encoded.truncated))
+        split = stage.splits[row.index]
+        ours = {"index": row.index, "group": int(stage.groups[row.index]), "tokens": encoded.tokens}
+        if split == TRAIN:
+            result.trained_tokens += encoded.trained_tokens
+        else:
+            ours |= {"order": text_hash(row.content), "row": row.content}  # type: ignore[dict-item]
+        records[split].append(encoded.record | ours)
+    result.tables = [pa.Table.from_pylist(rows, _schema(encoder)) for rows in records]
+    return result
+
+
+# Forked workers inherit the encoder through this name, so it need not be picklable.
+_inherited: list[Callable[[Path], _EncodedChunk]] = []
+
+
+def _encode_inherited(chunk: Path) -> _EncodedChunk:
+    return _inherited[0](chunk)
+
+
+def _encoded_chunks(stage: _Stage, encoder: Encoder) -> Iterator[_EncodedChunk]:
+    encode = partial(_encode_chunk, stage, encoder)
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 1
+    if not encoder.forks or cores == 1 or (stage.splits != LEFT_OUT).sum() < _ROWS_WORTH_FORKING:
+        yield from map(encode, stage.chunks)
+        return
+    _inherited[:] = [encode]
+    workers = min(cores, len(stage.chunks))
+    with ProcessPoolExecutor(workers, multiprocessing.get_context("fork")) as pool:
+        # A window of chunks in flight keeps finished ones from piling up in memory.
+        waiting = iter(stage.chunks)
+        running = [pool.submit(_encode_inherited, chunk) for chunk in islice(waiting, 2 * workers)]
+        while running:
+            running += [pool.submit(_encode_inherited, chunk) for chunk in islice(waiting, 1)]
+            yield running.pop(0).result()
+
+
+def _empty_splits(recipe: Recipe, rows: RowCounts) -> list[str]:
+    data, warnings = recipe.data, []
+    if not rows.validation and (data.validation or data.validation_fraction):
+        warnings.append("No row fell to validation, so the last step's weights are kept. Add rows, or data.validation.")
+    if not rows.test and (data.test or data.test_fraction):
+        warnings.append("No row fell to the test split, so the model is not evaluated. Add rows, or data.test.")
+    return warnings

@@ -1,0 +1,87 @@
+"""What a method tells the shared pipeline about its rows: how to read one, and how to encode it."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Protocol
+
+from ..errors import BadRow
+from ..recipes.base import DataSettings
+from ..store.records import RowText
+from .columns import Columns, check_mapping
+from .readers import read_rows
+from .source_row import SourceRow
+from .sources import DataFile
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+
+@dataclass(frozen=True, slots=True)
+class Row:
+    """A row in its method's one shape."""
+
+    content: dict[str, Any]  # plain JSON; what `tuneyard rows` prints
+    group: str  # rows with the same group land in the same split
+    warning: str | None = None  # shown once, however many rows carry it
+    guessed: bool = False  # its shape was a last resort, and `data.columns` may be what is missing
+
+
+@dataclass(frozen=True)
+class RowFormat:
+    """How a method reads rows. It loads no model library."""
+
+    columns: Sequence[str]  # our names, which `data.columns` may map
+    # Takes the row's columns and the recipe's `data`; raises BadRow. One source row may hold several rows.
+    read: Callable[[Columns, Any], list[Row]]
+    # The files that a row's content points at, such as images. A change in one makes it other data.
+    linked_files: Callable[[dict[str, Any]], list[Path]] | None = None
+    essential: Sequence[str] = ()  # the columns that `tuneyard init` maps, in order, when it detects none
+    aliases: Sequence[str] = ()  # other column names that `read` detects
+
+
+@dataclass(frozen=True, slots=True)
+class Encoded:
+    """A row as model input."""
+
+    record: dict[str, Any]  # by the encoder's schema
+    tokens: int
+    trained_tokens: int
+    truncated: str | None = None  # what was cut
+
+
+class Encoder(Protocol):
+    schema: "pa.Schema"
+    forks: bool  # whether copies may run in forked processes; not so for one that runs a model
+
+    def encode(self, content: dict[str, Any]) -> Encoded:
+        """Raises BadRow or UnusableRow for this row, and UserError for a fault that stops the run."""
+
+    def show(self, record: dict[str, Any]) -> RowText: ...
+
+
+def parse_rows(
+    files: Iterable[DataFile], row_format: RowFormat, data: DataSettings
+) -> Iterator[tuple[SourceRow, Row | BadRow]]:
+    """Every row of the files, in order, or what is wrong with it."""
+    check_mapping(data.columns, row_format.columns)
+    known = {name.lower() for name in (*row_format.columns, *row_format.aliases, *data.columns.values())}
+    for file in files:
+        for source in read_rows(file, known):
+            try:
+                rows = _read(source, row_format, data)
+            except BadRow as problem:
+                yield source, problem
+            else:
+                for row in rows:
+                    yield source, row
+
+
+def _read(source: SourceRow, row_format: RowFormat, data: DataSettings) -> list[Row]:
+    if source.problem:
+        raise source.problem
+    columns = Columns(source.fields, data.columns, source.folder)
+    rows = row_format.read(columns, data)
+    if "group" not in data.columns:
+        return rows
+    return [replace(row, group=columns.text("group")) for row in rows]

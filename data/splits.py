@@ -1,0 +1,59 @@
+"""Decides each row's split from a hash of its group, so that new data never moves an old row."""
+
+import hashlib
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..recipes.base import DataSettings
+
+SPLITS = ("train", "validation", "test")
+TRAIN, VALIDATION, TEST = range(3)
+LEFT_OUT = 3
+
+Hashes = NDArray[np.uint64]
+Splits = NDArray[np.uint8]
+
+
+def text_hash(text: str) -> int:
+    return int.from_bytes(hashlib.sha256(text.encode("utf-8", "surrogatepass")).digest()[:8])
+
+
+def assign_splits(groups: Hashes, given: Splits, data: DataSettings, seed: int) -> tuple[Splits, list[str]]:
+    """The split of each row, and warnings. `given` is the recipe key that each row's file came under."""
+    splits = given.copy()
+    pool = given == TRAIN
+    # Test rows come from the low end and validation rows from the high one, so either share can change alone.
+    position = groups / 2.0**64
+    if not data.test:
+        splits[pool & (position < data.test_fraction)] = TEST
+    if not data.validation and data.validation_fraction:
+        splits[pool & (position >= 1 - data.validation_fraction)] = VALIDATION
+    if not (splits == TRAIN).any():
+        splits[pool] = TRAIN
+    warnings = _swallowing_group(groups[pool]) if _holds_out(data) else []
+    train = np.flatnonzero(splits == TRAIN)
+    if data.max_rows and len(train) > data.max_rows:
+        splits[np.random.default_rng(seed).permutation(train)[data.max_rows :]] = LEFT_OUT
+    for split in (VALIDATION, TEST):
+        overlap = int(np.isin(groups[given == split], groups[splits == TRAIN]).sum())
+        if overlap:
+            warnings.append(
+                f"{overlap:,} of the {int((given == split).sum()):,} rows in data.{SPLITS[split]} share their prompt "
+                "or group with a training row, which flatters the scores. Remove them from one of the two."
+            )
+    return splits, warnings
+
+
+def _holds_out(data: DataSettings) -> bool:
+    return bool((data.test_fraction and not data.test) or (data.validation_fraction and not data.validation))
+
+
+def _swallowing_group(groups: Hashes) -> list[str]:
+    largest = int(np.unique(groups, return_counts=True)[1].max(initial=0))
+    if largest < 5 or largest < 0.3 * len(groups):
+        return []
+    return [
+        f"{largest:,} of {len(groups):,} rows form one group, because they open alike, and so land in one split. "
+        "Name a column that tells them apart in data.columns.group."
+    ]

@@ -1,0 +1,63 @@
+"""How likely a causal model finds the labelled tokens of sequences."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from trl.trainer.utils import add_fused_lm_head
+
+from ..data.chat_tokens import TokenSequence
+from ..models.micro_batches import cut, pad_sequences, sequence_piece
+from ..models.sharing import Sharing, share_prefixes
+from ..recipes import Recipe
+from ..store.records import RowScore
+
+
+@dataclass(frozen=True)
+class Likelihood:
+    log_probability: float  # summed over the labels
+    correct: int  # labels that are the model's first choice
+    tokens: int
+
+
+def prepare_for_scoring(model: Any, recipe: Recipe, obstacle: str | None = None) -> Sharing:
+    """Give a model the head and the prefix sharing that a trainer would give it."""
+    add_fused_lm_head(
+        model.get_base_model() if hasattr(model, "get_base_model") else model, outputs=("log_probs", "is_top1")
+    )
+    return share_prefixes(model, recipe.compute.share_prefixes, obstacle)
+
+
+def likelihoods(
+    model: Any,
+    sharing: Sharing,
+    sequences: Sequence[TokenSequence],
+    budget: int,
+    progress: Callable[[int, int], None] = lambda done, total: None,
+) -> list[Likelihood]:
+    pieces = [replace(sequence_piece(sequence), payload=index) for index, sequence in enumerate(sequences)]
+    results: dict[int, Likelihood] = {}
+    for batch in cut(pieces, budget, sharing.covers):
+        inputs = pad_sequences([sequences[piece.payload] for piece in batch], pad_id=0)
+        results.update(zip((piece.payload for piece in batch), batch_likelihoods(model, inputs), strict=True))
+        progress(len(results), len(sequences))
+    return [results[index] for index in range(len(sequences))]
+
+
+@torch.no_grad()
+def batch_likelihoods(model: Any, inputs: dict[str, torch.Tensor]) -> list[Likelihood]:
+    """One for each row of a padded batch with labels."""
+    output = model(**{name: values.to(model.device) for name, values in inputs.items()}, fused_lm_head=True)
+    sums = (values.sum(dim=1).tolist() for values in (output.log_probs, output.is_top1, output.label_mask))
+    return [Likelihood(*row) for row in zip(*sums, strict=True)]
+
+
+def loss_score(index: int, parts: Sequence[Likelihood]) -> RowScore:
+    """A row's loss and token accuracy, weighted so that their means are over tokens."""
+    tokens = sum(part.tokens for part in parts)
+    values = {
+        "loss": -sum(part.log_probability for part in parts) / tokens,
+        "token_accuracy": sum(part.correct for part in parts) / tokens,
+    }
+    return RowScore(index=index, values=values, weights=dict.fromkeys(values, tokens))

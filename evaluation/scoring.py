@@ -1,0 +1,46 @@
+"""What a method's scorer is given, and how its per-row scores add up to metrics."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
+
+from ..recipes import Recipe
+from ..store.records import RowScore
+
+R = TypeVar("R", bound=Recipe)
+
+
+@dataclass(frozen=True)
+class HeldOutRow:
+    index: int  # its place in the test sample
+    content: dict[str, Any]  # as the method read it
+    record: dict[str, Any]  # as this model's own tokenizer and template encode it
+
+
+@dataclass(frozen=True)
+class Scoring(Generic[R]):
+    recipe: R
+    model: Any  # in evaluation mode, under no_grad
+    processor: Any
+    rows: Sequence[HeldOutRow]  # this process's share
+    micro_batch_tokens: int
+    progress: Callable[[int, int], None]  # done, total
+    # The starting model's scores by row index, for a method that measures against it; None while it is itself scored.
+    before: dict[int, RowScore] | None = None
+
+
+def mean_metrics(rows: Sequence[RowScore]) -> dict[str, float]:
+    """Each metric's weighted mean over the rows that have it."""
+    metrics = {}
+    for name in dict.fromkeys(name for row in rows for name in row.values):
+        pairs = [(row.values[name], row.weights.get(name, 1.0)) for row in rows if name in row.values]
+        if total := sum(weight for _, weight in pairs):
+            metrics[name] = sum(value * weight for value, weight in pairs) / total
+    return metrics
+
+
+def with_perplexity(metrics: dict[str, float]) -> dict[str, float]:
+    if "loss" not in metrics:
+        return metrics
+    return {"loss": metrics["loss"], "perplexity": math.exp(min(metrics["loss"], 700))} | metrics

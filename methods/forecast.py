@@ -1,0 +1,66 @@
+"""What a recipe would take to train, worked out without loading any weights."""
+
+import warnings
+from itertools import islice
+
+import torch
+
+from ..data.prepared import PreparedData
+from ..models.adapters import count_parameters
+from ..models.devices import current_device, memory_bytes
+from ..models.memory import footprint, plan_memory
+from ..models.micro_batches import Piece, cut
+from ..models.sharing import config_obstacle
+from ..models.trie import count_nodes
+from ..recipes import Recipe
+from ..store.records import Record, StartingModel
+from ..training.order import StepLoader, total_steps
+from . import encoding, load_method
+from .assembly import base_model
+
+_STEPS_SAMPLED = 50
+
+
+class Forecast(Record):
+    steps: int
+    trainable_parameters: int
+    total_parameters: int
+    device: str
+    micro_batch_tokens: int
+    activation_checkpointing: bool
+    peak_memory_bytes: int  # an estimate, for one process
+    available_memory_bytes: int
+    shared_fraction: float  # the share of tokens that prefix sharing saves
+
+
+def forecast(recipe: Recipe, start: StartingModel, data: PreparedData) -> Forecast:
+    method = load_method(recipe.method)
+    processor = encoding(recipe.method).load_processor(data.processor, recipe)
+    with torch.device("meta"), warnings.catch_warnings(action="ignore"):
+        model = method.make_trainable(base_model(recipe, start.base.path, processor), recipe, [])
+    cost = footprint(model, recipe)
+    plan = plan_memory(cost, recipe, data.summary.lengths["max"])
+    shares = method.shares_prefixes and recipe.compute.share_prefixes is not False
+    shares = shares and config_obstacle(model.config.get_text_config()) is None
+
+    def computed(batch: list[Piece]) -> int:
+        sequences = [sequence for piece in batch for sequence in piece.sequences]
+        return count_nodes(sequences) if shares else len(sequences) * max(map(len, sequences))
+
+    tokens, sizes = 0, []
+    for step in islice(StepLoader(data.split("train"), recipe.train.batch_size, recipe.seed), _STEPS_SAMPLED):
+        pieces = [piece for record in step for piece in method.pieces(record)]
+        tokens += sum(len(sequence) for piece in pieces for sequence in piece.sequences)
+        sizes += map(computed, cut(pieces, plan.micro_batch_tokens, lambda length: shares))
+    trainable, total = count_parameters(model)
+    return Forecast(
+        steps=total_steps(recipe.train, data.summary.rows.train),
+        trainable_parameters=trainable.total(),
+        total_parameters=total.total(),
+        device=current_device().type,
+        micro_batch_tokens=plan.micro_batch_tokens,
+        activation_checkpointing=plan.activation_checkpointing,
+        peak_memory_bytes=cost.peak(max(*sizes, data.summary.lengths["max"]), plan.activation_checkpointing),
+        available_memory_bytes=memory_bytes(current_device()),
+        shared_fraction=max(0.0, 1 - sum(sizes) / tokens),
+    )

@@ -1,0 +1,36 @@
+"""Chat SFT, as the pipeline sees it."""
+
+from typing import Any
+
+from ...models.adapters import add_adapter
+from ...models.loading import load_causal_lm
+from ...recipes import SFTRecipe
+from .. import Method
+from ..chat_prediction import predict_text
+from .scores import score
+from .trainer import SharedSFTTrainer, pieces_of
+
+
+def make_trainable(model: Any, recipe: SFTRecipe, tokens: list[int]) -> Any:
+    return add_adapter(model, recipe, tokens) if recipe.lora.enabled else model
+
+
+def warn_of_endless_answers(after: dict[str, float], before: dict[str, float]) -> list[str]:
+    if after.get("stop_rate", 1) >= 0.8:
+        return []
+    return [
+        f"Only {after['stop_rate']:.0%} of the answers ended by themselves. Train longer, or raise "
+        "evaluate.max_new_tokens if they are meant to be long."
+    ]
+
+
+METHOD = Method(
+    load_model=load_causal_lm,
+    make_trainable=make_trainable,
+    trainer=SharedSFTTrainer,
+    pieces=pieces_of,
+    score=score,
+    predict=predict_text,
+    shares_prefixes=True,
+    warnings=warn_of_endless_answers,
+)

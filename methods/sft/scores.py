@@ -1,0 +1,63 @@
+"""Scores an SFT model on each test row: the loss of every answer, and what it generates for the last one."""
+
+from itertools import islice
+
+from ...data.chat_template import ChatTemplate
+from ...data.chat_tokens import length_limit, turn_ids
+from ...evaluation.answers import SAMPLES_WITHOUT_METRICS, add_answer, prompt_text
+from ...evaluation.generation import generate, new_token_limit
+from ...evaluation.likelihood import likelihoods, loss_score, prepare_for_scoring
+from ...evaluation.metrics import load_metrics
+from ...evaluation.scoring import Scoring
+from ...recipes import SFTRecipe
+from ...store.records import RowScore
+from .encoding import sequences_of
+
+
+def score(scoring: Scoring[SFTRecipe]) -> list[RowScore]:
+    sharing = prepare_for_scoring(scoring.model, scoring.recipe)
+    rows = [sequences_of(row.record) for row in scoring.rows]
+    sequences = [sequence for row in rows for sequence in row]
+    results = iter(
+        likelihoods(
+            scoring.model,
+            sharing,
+            sequences,
+            scoring.micro_batch_tokens,
+            lambda done, total: scoring.progress(done, 3 * total),
+        )
+    )
+    scores = [
+        loss_score(row.index, list(islice(results, len(own)))) for row, own in zip(scoring.rows, rows, strict=True)
+    ]
+    _add_answers(scoring, scores, share_prefix=sharing.obstacle is None)
+    return scores
+
+
+def _add_answers(scoring: Scoring[SFTRecipe], scores: list[RowScore], share_prefix: bool) -> None:
+    settings, tokenizer = scoring.recipe.evaluate, scoring.processor
+    dialogues = [
+        (row.content, score)
+        for row, score in zip(scoring.rows, scores, strict=True)
+        if "messages" in row.content and (settings.metrics or row.index < SAMPLES_WITHOUT_METRICS)
+    ]
+    if not dialogues:
+        return
+    template, max_length = ChatTemplate(tokenizer), length_limit(tokenizer, scoring.recipe.data.max_length)
+    turns = [template.turns(content["messages"], content.get("tools"))[-1] for content, _ in dialogues]
+    ids = [turn_ids(tokenizer, turn) for turn in turns]
+    fitting = [index for index, (prompt, _) in enumerate(ids) if len(prompt) < max_length]
+    answers = generate(
+        scoring.model,
+        tokenizer,
+        [ids[index][0] for index in fitting],
+        new_token_limit([min(len(ids[index][1]), max_length) for index in fitting], settings.max_new_tokens),
+        scoring.micro_batch_tokens,
+        share_prefix,
+        lambda done, total: scoring.progress(total + 2 * done, 3 * total),
+    )
+    metrics = load_metrics(settings.metrics)
+    for index, answer in zip(fitting, answers, strict=True):
+        content, row_score = dialogues[index]
+        row_score.prompt = prompt_text(content["messages"][:-1])
+        add_answer(row_score, answer, turns[index].answer, metrics, content)

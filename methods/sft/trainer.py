@@ -1,0 +1,30 @@
+"""TRL's SFTTrainer on whole steps, with prefix sharing."""
+
+from typing import Any
+
+from trl import SFTConfig, SFTTrainer
+
+from ...models.micro_batches import Piece, pad_sequences, sequence_piece
+from ...models.sharing import share_prefixes
+from ...recipes import SFTRecipe
+from ...training.arguments import trainer_options
+from ...training.setup import TrainingSetup
+from ...training.trainer import StepTrainer
+from .encoding import sequences_of
+
+
+def pieces_of(record: dict[str, Any]) -> list[Piece]:
+    return [sequence_piece(sequence) for sequence in sequences_of(record)]
+
+
+class SharedSFTTrainer(StepTrainer, SFTTrainer):
+    def __init__(self, setup: TrainingSetup[SFTRecipe]) -> None:
+        options = trainer_options(setup, SFTConfig, dataset_kwargs={"skip_prepare_dataset": True}, max_length=None)
+        super().__init__(setup, data_collator=self.collate, **options)
+        self.sharing = share_prefixes(self.model, setup.recipe.compute.share_prefixes)
+
+    def pieces(self, record: dict[str, Any], epoch: int | None) -> list[Piece]:
+        return pieces_of(record)
+
+    def collate(self, pieces: list[Piece]) -> dict[str, Any]:
+        return pad_sequences([piece.payload for piece in pieces], self.processing_class.pad_token_id)

@@ -1,0 +1,116 @@
+"""Adds, loads and merges LoRA adapters."""
+
+import json
+import warnings
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+import torch
+from peft import LoraConfig, PeftModel, get_peft_model
+
+from ..errors import UserError
+from ..recipes import Recipe
+from ..store.records import ModelSource
+from .sources import ADAPTER_CONFIG
+
+
+def add_adapter(
+    model: Any, recipe: Recipe, tokens: list[int], task_type: str | None = "CAUSAL_LM", **lora_options: Any
+) -> PeftModel:
+    """A new adapter that also trains the embedding rows of `tokens`. `lora_options` override PEFT's settings."""
+    lora = recipe.lora
+    options = {
+        "r": lora.r,
+        "lora_alpha": lora.alpha,
+        "lora_dropout": lora.dropout,
+        "target_modules": "all-linear" if lora.target_modules == ["all-linear"] else lora.target_modules,
+        "modules_to_save": lora.modules_to_save or None,
+        "trainable_token_indices": _token_rows(model, tokens, lora.modules_to_save),
+        "task_type": task_type,
+    }
+    names = [name for name, _ in model.named_modules()]
+    for key in ("target_modules", "modules_to_save"):
+        for wanted in set(getattr(lora, key)) - {"all-linear"}:
+            if not any(name == wanted or name.endswith(f".{wanted}") for name in names):
+                leaves = {
+                    name.rpartition(".")[2] for name, module in model.named_modules() if hasattr(module, "weight")
+                }
+                raise UserError(f'lora.{key}: the model has no "{wanted}". It has {", ".join(sorted(leaves))}.')
+    if lora.modules_to_save and _is_tied(model) and _saved_whole(model, lora.modules_to_save):
+        # Otherwise one of the two would be trained alone, and a merged model could not hold the result.
+        options["ensure_weight_tying"] = True
+    torch.manual_seed(recipe.seed)
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "fan_in_fan_out is set to False")
+            return get_peft_model(model, LoraConfig(**(options | lora_options)))
+    except ValueError as error:
+        raise UserError(f"lora: {str(error).splitlines()[0]}") from error
+
+
+def load_adapter(model: Any, folder: Path, trainable: bool = False, dropout: float | None = None) -> PeftModel:
+    config = LoraConfig.from_pretrained(folder)
+    if dropout is not None:
+        config.lora_dropout = dropout
+    # The files at hand, so that PEFT asks the Hub nothing when it saves.
+    config.base_model_name_or_path, config.revision = model.name_or_path, None
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("error", "Found missing adapter keys")
+            return PeftModel.from_pretrained(model, folder, config=config, is_trainable=trainable)
+    except torch.OutOfMemoryError:
+        raise
+    except (RuntimeError, ValueError, OSError, UserWarning) as error:
+        cause = " ".join(str(error).split())[:240]
+        raise UserError(f"The adapter in {folder} does not fit the model: {cause} Name its own base model.") from error
+
+
+def name_the_base(folder: Path, base: ModelSource) -> None:
+    """Have a saved adapter name its base by Hub id and commit, which hold on any machine."""
+    file = folder / ADAPTER_CONFIG
+    if not file.is_file():
+        return
+    config = json.loads(file.read_bytes())
+    if base.hub_id:
+        config |= {"base_model_name_or_path": base.hub_id, "revision": base.commit}
+    # PEFT writes this from a set, in an order that differs between processes.
+    if isinstance(config.get("target_modules"), list):
+        config["target_modules"].sort()
+    file.write_text(json.dumps(config, indent=2, sort_keys=True), encoding="utf-8")
+
+
+def count_parameters(model: Any) -> tuple[Counter[str], Counter[str]]:
+    """The trainable parameters and all parameters, by device."""
+    trainable: Counter[str] = Counter()
+    total: Counter[str] = Counter()
+    for parameter in model.parameters():
+        packed = getattr(parameter, "quant_state", None)  # two 4-bit weights share a byte
+        count = packed.shape.numel() if packed else parameter.numel()
+        total[str(parameter.device)] += count
+        trainable[str(parameter.device)] += count if parameter.requires_grad else 0
+    return trainable, total
+
+
+def _is_tied(model: Any) -> bool:
+    head = model.get_output_embeddings()
+    return head is not None and head.weight is model.get_input_embeddings().weight
+
+
+def _embedding_names(model: Any) -> list[str]:
+    names = {module: name for name, module in model.named_modules()}
+    return [names[layer] for layer in (model.get_input_embeddings(), model.get_output_embeddings()) if layer]
+
+
+def _saved_whole(model: Any, modules_to_save: list[str]) -> list[str]:
+    return [name for name in _embedding_names(model) if any(name.endswith(saved) for saved in modules_to_save)]
+
+
+def _token_rows(model: Any, tokens: list[int], modules_to_save: list[str]) -> dict[str, list[int]] | None:
+    if not tokens:
+        return None
+    whole = _saved_whole(model, modules_to_save)
+    names = _embedding_names(model)
+    if _is_tied(model):
+        names = [] if whole else names[:1]
+    return {name: tokens for name in names if name not in whole} or None

@@ -1,0 +1,116 @@
+"""Loads pretrained weights with the recipe's precision, quantisation and attention."""
+
+import logging
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM, BitsAndBytesConfig, GenerationConfig
+
+from ..data.chat_template import ChatTemplate
+from ..errors import UserError
+from ..recipes import Recipe
+from ..recipes.user_code import import_object
+from .devices import compute_dtype, current_device
+from .tokenizers import cannot_load
+from .vocabulary import grow_embeddings
+
+logger = logging.getLogger(__name__)
+
+
+def load_config(folder: Path, recipe: Recipe, model_class: Any = None) -> Any:
+    """The folder's config with `model.config` applied."""
+    config_class = getattr(model_class, "config_class", None) or AutoConfig
+    try:
+        config, unknown = config_class.from_pretrained(
+            folder, trust_remote_code=recipe.model.trust_remote_code, return_unused_kwargs=True, **recipe.model.config
+        )
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise cannot_load("the model", folder, error) from error
+    if unknown := [key for key in unknown if key in recipe.model.config]:
+        raise UserError(f"model.config: the model has no setting {', '.join(unknown)}. See its config.json.")
+    return config
+
+
+def model_class_of(recipe: Recipe, default: Any) -> Any:
+    return import_object(recipe.model.class_, "model.class") if recipe.model.class_ else default
+
+
+def weights_dtype(recipe: Recipe) -> torch.dtype:
+    """Weights that are trained stay in float32, under autocast: in 16 bits, small updates would round to nothing."""
+    return compute_dtype(recipe.model, current_device()) if recipe.lora.enabled else torch.float32
+
+
+def load_pretrained(model_class: Any, folder: Path, recipe: Recipe, unquantised: list[str] | None = None) -> Any:
+    """`unquantised` names modules to keep whole, beside the output head and `lora.modules_to_save`."""
+    settings, device = recipe.model, current_device()
+    config = load_config(folder, recipe, model_class)
+    if torch.get_default_device().type == "meta":
+        build = getattr(model_class, "from_config", None)
+        return build(config, trust_remote_code=settings.trust_remote_code) if build else model_class(config)
+    options: dict[str, Any] = {"dtype": weights_dtype(recipe), "attn_implementation": settings.attention}
+    if settings.quantization != "none":
+        whole = [*(unquantised or ()), *recipe.lora.modules_to_save]
+        options["quantization_config"] = _quantization(recipe, ["lm_head", *whole] if whole else None)
+    if recipe.compute.fused_kernels and device.type == "cuda":
+        options["use_kernels"] = True
+    elif recipe.compute.fused_kernels:
+        logger.warning("compute.fused_kernels is ignored: it needs a CUDA GPU.")
+    try:
+        model, report = model_class.from_pretrained(
+            folder,
+            config=config,
+            device_map={"": device},
+            trust_remote_code=settings.trust_remote_code,
+            output_loading_info=True,
+            **options,
+        )
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:
+        if "allocate memory" in str(error):
+            raise
+        raise cannot_load("the model", folder, error) from error
+    if missing := sorted(report["missing_keys"]):
+        logger.warning("%d weights are not in the model's files and start at random: %s", len(missing), missing[:3])
+    return model
+
+
+def _quantization(recipe: Recipe, skipped: list[str] | None) -> BitsAndBytesConfig:
+    device = current_device()
+    if device.type == "mps":
+        raise UserError("model.quantization needs a CUDA GPU or a CPU. On Apple's GPU, set it to none.")
+    if recipe.model.quantization == "8bit":
+        return BitsAndBytesConfig(load_in_8bit=True, llm_int8_skip_modules=skipped)
+    return BitsAndBytesConfig(
+        load_in_4bit=True,
+        bnb_4bit_quant_type="nf4",
+        bnb_4bit_use_double_quant=True,
+        bnb_4bit_compute_dtype=compute_dtype(recipe.model, device),
+        llm_int8_skip_modules=skipped,
+    )
+
+
+def load_causal_lm(folder: Path | None, recipe: Recipe, tokenizer: Any) -> Any:
+    assert folder
+    model = load_pretrained(model_class_of(recipe, AutoModelForCausalLM), folder, recipe)
+    fit_to_tokenizer(model, tokenizer)
+    return model
+
+
+def fit_to_tokenizer(model: Any, processor: Any) -> None:
+    """Give a generating model a row for each token, and have it stop on the tokens that end a turn."""
+    tokenizer = getattr(processor, "tokenizer", processor)
+    grow_embeddings(model, len(tokenizer))
+    generation = model.generation_config = model.generation_config or GenerationConfig()
+    known = generation.eos_token_id if isinstance(generation.eos_token_id, list) else [generation.eos_token_id]
+    stops = [tokenizer.eos_token_id, *known]
+    if processor.chat_template:
+        # A model that is trained on plain text alone may come with a template that we cannot use.
+        with suppress(UserError):
+            stops = tokenizer.convert_tokens_to_ids(ChatTemplate(processor).stop_tokens) + stops
+    generation.eos_token_id = [token for token in dict.fromkeys(stops) if token is not None]
+    generation.pad_token_id = tokenizer.pad_token_id
+    # Set, this has transformers rebuild the settings from config.json and lose the stop tokens.
+    generation._from_model_config = False

@@ -1,0 +1,183 @@
+"""Finds the files of a recipe's model, adapter and tokenizer, and pins each to its content. Loads no model library."""
+
+import json
+import re
+from fnmatch import fnmatch
+from pathlib import Path
+from typing import Any, TypeVar
+
+from ..errors import UserError
+from ..recipes import Recipe
+from ..store.files import remembered_hash, value_hash
+from ..store.hub import hub_call
+from ..store.records import ModelSource, StartingModel
+from ..store.runs import cache_folder, find_run
+
+R = TypeVar("R", bound=Recipe)
+
+ADAPTER_CONFIG = "adapter_config.json"
+_SMALL_FILES = ["*.json", "*.txt", "*.model", "*.tiktoken", "*.jinja", "*.py"]
+_SAFETENSORS = ["*.safetensors"]
+_PICKLED = ["pytorch_model*.bin", "adapter_model.bin"]
+_NOT_THE_MODEL = ["*/*", "consolidated*", "trainer_state.json"]
+_TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json")
+
+
+def resolve_start(recipe: Recipe, token: str | None = None, weights: bool = True) -> StartingModel:
+    """Download what is missing. Without `weights`, only what it takes to prepare data and count parameters."""
+    model = recipe.model
+
+    def fetch(key: str, location: str, revision: str | None = None, with_weights: bool = weights) -> ModelSource:
+        return resolve_source(key, location, revision, recipe, token, with_weights)
+
+    built_in = model.name in recipe.built_in_models
+    base = ModelSource(commit=model.name) if built_in else fetch("model.name", model.name, model.revision)
+    if base.path:
+        _check_base(base.path, model.name)
+    adapter = fetch("model.adapter", model.adapter) if model.adapter else None
+    tokenizer = adapter if adapter and _has_tokenizer(adapter) else base
+    if model.tokenizer.name and ":" not in Path(model.tokenizer.name).name:
+        tokenizer = fetch("model.tokenizer", model.tokenizer.name, with_weights=False)
+    start = StartingModel(
+        base=base,
+        adapter=adapter,
+        tokenizer=tokenizer,
+        others={key: fetch(key, location) for key, location in recipe.other_models().items()},
+        weight_bytes=sum(file.stat().st_size for file in _weight_files(base.path)) if base.path else 0,
+    )
+    if adapter:
+        _check_adapter_base(recipe, start)
+    return start
+
+
+def settle(recipe: R, start: StartingModel) -> R:
+    """The recipe with each default that depends on something else filled in."""
+    recipe = recipe.model_copy(deep=True)
+    lora = recipe.lora
+    recipe.name, recipe.train.learning_rate = recipe.line, recipe.learning_rate
+    if start.adapter:
+        config = adapter_config(start.adapter)
+        targets = config.get("target_modules")
+        theirs = {"r": config.get("r"), "alpha": config.get("lora_alpha")}
+        for key, value in theirs.items():
+            if getattr(lora, key) not in (None, value):
+                raise UserError(
+                    f"lora.{key} is {getattr(lora, key)}, but model.adapter was made with {value}. Leave lora.{key} out."
+                )
+            setattr(lora, key, value)
+        named = lora.target_modules != ["all-linear"] and isinstance(targets, list)
+        if named and {name.rpartition(".")[2] for name in lora.target_modules} != {
+            n.rpartition(".")[2] for n in targets
+        }:
+            raise UserError("lora.target_modules differs from the layers of model.adapter. Leave it out.")
+        if set(lora.modules_to_save) - set(config.get("modules_to_save") or ()):
+            raise UserError("lora.modules_to_save names modules that model.adapter does not train. Leave it out.")
+    elif lora.enabled:
+        lora.r, lora.alpha = lora.r or 16, lora.alpha or 32
+    return recipe
+
+
+def resolve_source(
+    key: str, location: str, revision: str | None, recipe: Recipe, token: str | None, weights: bool
+) -> ModelSource:
+    """A folder, an earlier run or a Hub id."""
+    if run := find_run(location, Path(recipe.output_dir)):
+        run.finished_training()
+        location = str(run.model)
+    if Path(location).is_absolute():
+        folder = Path(location)
+        if not folder.is_dir():
+            raise UserError(f"{key}: there is no folder {folder}. Name a folder that holds a model, or a Hub id.")
+        files = [file for file in sorted(folder.iterdir()) if _matches(file, _SMALL_FILES + _SAFETENSORS + _PICKLED)]
+        hashes = {file.name: remembered_hash(file, cache_folder(recipe)) for file in files}
+        return ModelSource(path=folder, commit=value_hash(hashes))
+    return download(key, location, revision, token, weights)
+
+
+def download(key: str, hub_id: str, revision: str | None, token: str | None, weights: bool = True) -> ModelSource:
+    from huggingface_hub import snapshot_download
+
+    def snapshot(patterns: list[str], revision: str | None) -> Path:
+        options: dict[str, Any] = {"allow_patterns": patterns, "ignore_patterns": _NOT_THE_MODEL, "token": token}
+        return Path(hub_call(f"{key}: {hub_id}", lambda: snapshot_download(hub_id, revision=revision, **options)))
+
+    if not re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", hub_id):
+        raise UserError(f'{key}: "{hub_id}" is neither a folder nor a Hub id such as owner/name.')
+    folder = snapshot(_SMALL_FILES + _SAFETENSORS if weights else _SMALL_FILES, revision)
+    if weights and not _weight_files(folder):
+        folder = snapshot(_PICKLED, folder.name)
+    return ModelSource(path=folder, hub_id=hub_id, commit=folder.name)
+
+
+def on_this_machine(source: ModelSource) -> Path | None:
+    """The files of a model that a run pinned, fetched again if the run has moved or the cache was emptied."""
+    if source.path is None or (source.path.is_dir() and _weight_files(source.path)):
+        return source.path
+    if source.hub_id is None:
+        raise UserError(f"This run was trained on the model in {source.path}, which is gone. Put it back there.")
+    return download("model.name", source.hub_id, source.commit, None).path
+
+
+def adapter_config(adapter: ModelSource) -> dict[str, Any]:
+    assert adapter.path
+    try:
+        return json.loads((adapter.path / ADAPTER_CONFIG).read_bytes())
+    except (OSError, ValueError):
+        raise UserError(
+            f"model.adapter: {adapter.hub_id or adapter.path} has no readable {ADAPTER_CONFIG}. "
+            "A whole model goes in model.name."
+        ) from None
+
+
+def _check_base(folder: Path, name: str) -> None:
+    if (folder / ADAPTER_CONFIG).is_file() and not (folder / "config.json").is_file():
+        raise UserError(f"model.name: {name} is an adapter. Put it in model.adapter, and its base model in model.name.")
+    try:
+        json.loads((folder / "config.json").read_bytes())
+    except (OSError, ValueError):
+        raise UserError(f"model.name: {name} has no readable config.json. Name a transformers model.") from None
+
+
+def _check_adapter_base(recipe: Recipe, start: StartingModel) -> None:
+    assert start.adapter and start.adapter.path
+    config = adapter_config(start.adapter)
+    if config.get("peft_type") != "LORA":
+        raise UserError(f"model.adapter is a {config.get('peft_type')} adapter. Only LoRA can be trained further.")
+    theirs = config.get("base_model_name_or_path")
+    if not theirs or start.base.path is None:
+        return
+    run = find_run(str(start.adapter.path))
+    if run and run.info().start.base.commit == start.base.commit:
+        return
+    cached = re.search(r"models--([^/]+)/snapshots/", theirs)
+    theirs = cached[1].replace("--", "/") if cached else theirs
+    if start.base.hub_id and theirs.count("/") == 1 and not Path(theirs).is_absolute():
+        same = theirs.lower() == start.base.hub_id.lower()
+    elif start.base.hub_id is None and Path(theirs).is_dir():
+        same = Path(theirs).resolve() == start.base.path.resolve()
+    else:
+        # One of the two is a copy from elsewhere: the name is all there is to go by.
+        same = Path(theirs).name.lower() == Path(recipe.model.name).name.lower()
+    if not same:
+        raise UserError(
+            f"model.adapter was trained on {theirs}, but model.name is {recipe.model.name}. Set model.name to its "
+            f"base; if they are the same model, change base_model_name_or_path in its {ADAPTER_CONFIG}."
+        )
+    commit = config.get("revision") or ""
+    moved_on = re.fullmatch(r"[0-9a-f]{40}", commit) and commit != start.base.commit
+    if start.base.hub_id and moved_on and not recipe.model.revision:
+        raise UserError(f"model.adapter was trained on another commit of {theirs}. Set model.revision: {commit}.")
+
+
+def _has_tokenizer(source: ModelSource) -> bool:
+    return source.path is not None and any((source.path / name).is_file() for name in _TOKENIZER_FILES)
+
+
+def _matches(file: Path, patterns: list[str]) -> bool:
+    wanted = any(fnmatch(file.name, pattern) for pattern in patterns)
+    return wanted and file.is_file() and not any(fnmatch(file.name, pattern) for pattern in _NOT_THE_MODEL)
+
+
+def _weight_files(folder: Path) -> list[Path]:
+    files = sorted(folder.iterdir())
+    return [file for file in files if _matches(file, _SAFETENSORS)] or [f for f in files if _matches(f, _PICKLED)]

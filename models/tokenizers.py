@@ -1,0 +1,83 @@
+"""Loads a tokenizer, and sets it up as it will be trained and served."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from jinja2 import TemplateSyntaxError
+from transformers import AutoTokenizer
+
+from .. import data
+from ..data.chat_template import ChatTemplate
+from ..errors import UserError
+from ..recipes import Recipe
+from ..store.records import StartingModel
+
+CHATML = Path(data.__file__).with_name("chatml.jinja")
+
+
+def load_tokenizer(folder: Path, recipe: Recipe) -> Any:
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=recipe.model.trust_remote_code)
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise cannot_load("the tokenizer", folder, error) from error
+    if len(tokenizer) <= len(tokenizer.added_tokens_decoder):
+        raise UserError(f"{folder} holds no tokenizer. Save one there, or name one in model.tokenizer.")
+    return tokenizer
+
+
+def cannot_load(what: str, folder: Path | None, error: Exception) -> UserError:
+    if "trust_remote_code" in str(error):
+        return UserError(f"{what.capitalize()} needs its own Python code. Read it, then set model.trust_remote_code.")
+    cause = (str(error).strip().splitlines() or [type(error).__name__])[0].rstrip(".")
+    return UserError(f"{what.capitalize()} in {folder} cannot be loaded: {cause}. Check model.name and the method.")
+
+
+def fit_to_model(tokenizer: Any, recipe: Recipe, start: StartingModel) -> None:
+    """Add the recipe's tokens, make sure of a pad token, and take on the model's length limit."""
+    add_special_tokens(tokenizer, recipe.model.tokenizer.special_tokens)
+    if tokenizer.pad_token is None:
+        # Padding is masked by position, so any token will do.
+        tokenizer.pad_token = tokenizer.eos_token or tokenizer.unk_token or tokenizer.convert_ids_to_tokens(0)
+    config = json.loads((start.base.path / "config.json").read_bytes()) if start.base.path else {}
+    config = config | (config.get("text_config") or {}) | recipe.model.config
+    positions = config.get("max_position_embeddings") or config.get("n_positions")
+    if positions and ("max_position_embeddings" in recipe.model.config or positions < tokenizer.model_max_length):
+        tokenizer.model_max_length = positions
+
+
+def add_special_tokens(tokenizer: Any, tokens: list[str]) -> None:
+    if new := [token for token in tokens if token not in tokenizer.get_added_vocab()]:
+        tokenizer.add_tokens(new, special_tokens=True)
+
+
+def set_up_chat(processor: Any, template: str | None) -> list[str]:
+    """Install the template, and make the token that ends its turns the EOS. Returns warnings."""
+    tokenizer = getattr(processor, "tokenizer", processor)
+    warnings = []
+    if template is None and not processor.chat_template:
+        template = "chatml"
+        warnings.append("The model has no chat template, so it learns ChatML. Set data.chat_template for another.")
+    if template == "chatml":
+        add_special_tokens(tokenizer, ["<|im_start|>", "<|im_end|>"])
+    if template:
+        processor.chat_template = tokenizer.chat_template = _read_template(template)
+    # A template that writes `eos_token` between other turns would change its text if the EOS changed.
+    terminator = ChatTemplate(processor).terminator
+    if "eos_token" not in str(processor.chat_template):
+        tokenizer.eos_token = terminator
+    return warnings
+
+
+def _read_template(template: str) -> str:
+    from transformers.utils.chat_template_utils import render_jinja_template
+
+    file = CHATML if template == "chatml" else Path(template)
+    try:
+        text = file.read_text(encoding="utf-8-sig")
+        render_jinja_template([], chat_template=text)
+    except (OSError, UnicodeDecodeError):
+        raise UserError(f"data.chat_template: {file} is not a UTF-8 file. Name a Jinja file, or chatml.") from None
+    except TemplateSyntaxError as error:
+        raise UserError(f"{file}, line {error.lineno}: {error.message} Mend the Jinja template.") from None
+    return text

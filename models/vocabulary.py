@@ -1,0 +1,44 @@
+"""Embedding rows for new tokens, and finding the rows that a model has never trained."""
+
+from typing import Any
+
+import torch
+
+
+def grow_embeddings(model: Any, size: int) -> None:
+    """New rows start at the mean of the old ones, so every load gives the same model."""
+    old = model.get_input_embeddings().weight.shape[0]
+    if size <= old:
+        return
+    model.resize_token_embeddings(size, mean_resizing=False)
+    with torch.no_grad():
+        for layer in filter(None, (model.get_input_embeddings(), model.get_output_embeddings())):
+            for values in (layer.weight, getattr(layer, "bias", None)):
+                if values is not None:
+                    values[old:] = values[:old].float().mean(dim=0)
+
+
+def untrained_tokens(model: Any, processor: Any, base_processor: Any) -> list[int]:
+    """The tokens that training will meet and whose rows the starting model has not learned."""
+    tokenizer, base = (getattr(item, "tokenizer", item) for item in (processor, base_processor))
+    added = tokenizer.get_added_vocab()
+    new = {index for text, index in added.items() if text not in base.get_added_vocab()}
+    template = str(getattr(processor, "chat_template", None) or "")
+    base_template = str(getattr(base_processor, "chat_template", None) or "")
+    used = {text: index for text, index in added.items() if text.strip() and text in template}
+    if template and tokenizer.eos_token:
+        used[tokenizer.eos_token] = tokenizer.eos_token_id
+    known = (base.bos_token, base.eos_token)
+    unseen = {index for text, index in used.items() if text not in base_template and text not in known}
+    return sorted(new | unseen | _blank_rows(model.get_input_embeddings().weight, sorted(set(used.values()) - new)))
+
+
+def _blank_rows(weight: torch.Tensor, candidates: list[int]) -> set[int]:
+    """Tokens that never occurred in pre-training end with a row near zero, or with the same row as each other."""
+    if not candidates or weight.is_meta:
+        return set()
+    with torch.no_grad():
+        norms = torch.linalg.vector_norm(weight, dim=1).float()
+        cosines = (weight[candidates] @ weight.T).float() / (norms[candidates, None] * norms).clamp(min=1e-12)
+        blank = (norms[candidates] < 0.05 * norms.median()) | ((cosines > 0.99).sum(dim=1) > 1)
+    return {token for token, is_blank in zip(candidates, blank.tolist(), strict=True) if is_blank}

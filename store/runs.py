@@ -1,0 +1,170 @@
+"""Run folders: how a run is identified, found, and what it holds."""
+
+import shutil
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+from ..errors import UserError
+from ..recipes import Recipe, load_recipe
+from ..recipes.loading import dump_recipe
+from ..recipes.user_code import code_identity
+from .files import has_files, locked, new_folder, value_hash, write_text
+from .records import DataSummary, RunResult, Scores, StartingModel, StoredRecord, Training
+from .registry import Registry
+from .summary import RunSummary
+
+# These change what is written along the way, and never the weights.
+_BOOKKEEPING = {"logging_steps", "save_steps", "save_total_limit"}
+# Locations count by their content, which the starting model and the data key hold.
+_LOCATIONS = {"name", "revision", "adapter", "tokenizer", "trust_remote_code"}
+_NO_EFFECT_ON_WEIGHTS = {"name", "output_dir", "data", "evaluate", "gate", "hub", "wandb", "compute"}
+
+
+class RunInfo(StoredRecord):
+    """run.json: what the run started from."""
+
+    run_id: str
+    created: datetime
+    identity: dict[str, Any]  # all that decides the result; the run id is its hash
+    start: StartingModel
+    data: DataSummary
+
+
+class Evaluation(StoredRecord):
+    """evaluation.json: which files under scores/ the run's result rests on."""
+
+    before: str | None = None
+    after: str | None = None
+    release: str | None = None  # the current release's scores, when it was the baseline
+    release_id: str | None = None
+
+
+@dataclass(frozen=True)
+class Run:
+    folder: Path
+
+    @property
+    def id(self) -> str:
+        return self.folder.name
+
+    @property
+    def line(self) -> Path:
+        """The folder of all runs with this name, and of their registry."""
+        return self.folder.parent
+
+    @property
+    def model(self) -> Path:
+        return self.folder / "model"
+
+    @property
+    def checkpoints(self) -> Path:
+        return self.folder / "checkpoints"
+
+    @property
+    def log(self) -> Path:
+        return self.folder / "train.log"
+
+    @property
+    def metrics(self) -> Path:
+        return self.folder / "metrics.csv"
+
+    def info(self) -> RunInfo:
+        return RunInfo.read(self.folder / "run.json")
+
+    def recipe(self) -> Recipe:
+        return load_recipe(self.folder / "recipe.yaml")
+
+    def training(self) -> Training | None:
+        """How the model was made, if training has finished and the model is whole."""
+        training = Training.read_if_present(self.folder / "training.json")
+        return training if training and has_files(self.model, training.files) else None
+
+    def finished_training(self) -> Training:
+        training = self.training()
+        if training is None:
+            raise UserError(f"{self.folder} has no trained model. Run its recipe again to finish it.")
+        return training
+
+    def scores_file(self, key: str) -> Path:
+        return self.folder / "scores" / f"{key}.json"
+
+    def scores(self, key: str | None) -> Scores | None:
+        return Scores.read_if_present(self.scores_file(key)) if key else None
+
+    def result(self) -> RunResult | None:
+        """The stored result, with the paths that the folder has now."""
+        result = RunResult.read_if_present(self.folder / "result.json")
+        return result and result.model_copy(update={"run_dir": self.folder, "model_dir": self.model})
+
+    def summary(self, recipe: Recipe, result: RunResult) -> RunSummary:
+        info = self.info()
+        evaluation = Evaluation.read_if_present(self.folder / "evaluation.json") or Evaluation()
+        before, after = self.scores(evaluation.before), self.scores(evaluation.after)
+        return RunSummary(result, recipe, info.start, info.data, self.finished_training(), before, after, self.metrics)
+
+
+def cache_folder(recipe: Recipe) -> Path:
+    return Path(recipe.output_dir) / ".cache"
+
+
+def run_identity(recipe: Recipe, start: StartingModel, data_key: str) -> dict[str, Any]:
+    """Defaults are left out, so that a setting which a later version adds does not rename every run."""
+    settings = recipe.model_dump(exclude=_NO_EFFECT_ON_WEIGHTS, exclude_defaults=True)
+    settings["model"] = {key: value for key, value in settings["model"].items() if key not in _LOCATIONS}
+    settings["train"] = {key: value for key, value in settings.get("train", {}).items() if key not in _BOOKKEEPING}
+    for section, key in (("model", "class"), ("train", "optim")):
+        if key in settings[section]:
+            settings[section][key] = code_identity(settings[section][key])
+    sources = {"base": start.base, "adapter": start.adapter, **start.others}
+    commits = {name: source.commit for name, source in sources.items() if source}
+    return settings | {"method": recipe.method, "data": data_key, "commits": commits}
+
+
+def open_run(
+    recipe: Recipe, start: StartingModel, data_key: str, data: DataSummary, data_files: list[Path], fresh: bool
+) -> Run:
+    """The newest run with this identity, or a new one. A fresh run gets a folder of its own and overwrites nothing."""
+    identity = run_identity(recipe, start, data_key)
+    line, stem = Path(recipe.output_dir) / recipe.line, value_hash(identity)[:10]
+    with locked(line / ".new.lock", recipe.line):
+        known = {path.parent.name for path in line.glob(f"{stem}*/run.json")}
+        attempt = max((_attempt(name, stem) for name in known), default=0)
+        if fresh or not attempt:
+            attempt += 1
+        run = Run(line / (stem if attempt == 1 else f"{stem}-{attempt}"))
+        if run.id not in known:
+            with new_folder(run.folder) as folder:
+                info = RunInfo(run_id=run.id, created=datetime.now(UTC), identity=identity, start=start, data=data)
+                info.write(folder / "run.json")
+                write_text(folder / "recipe.yaml", dump_recipe(recipe))
+                for file in data_files:
+                    shutil.copy(file, folder)
+        elif (info := run.info()).start != start:
+            # The same content in another place, as after moving the runs to another machine.
+            info.model_copy(update={"start": start}).write(run.folder / "run.json")
+    return run
+
+
+def _attempt(name: str, stem: str) -> int:
+    number = name.removeprefix(f"{stem}-")
+    return 1 if name == stem else int(number) if number.isdecimal() else 0
+
+
+def find_run(reference: str, output_dir: Path = Path("runs")) -> Run | None:
+    """The run that a folder, a run id, or the name of a line of releases stands for."""
+    for folder in (Path(reference).expanduser(), output_dir / reference):
+        folder = folder.resolve()
+        if (folder / "run.json").is_file():
+            return Run(folder)
+        if folder.name == "model" and (folder.parent / "run.json").is_file():
+            return Run(folder.parent)
+        if runs := [Run(path.parent) for path in folder.glob("[!.]*/run.json")]:
+            current = Registry.of(folder).current
+            if current is None:
+                ids = ", ".join(sorted(run.id for run in runs))
+                raise UserError(f"{folder} has no release yet. Name one of its runs' folders: {ids}.")
+            return Run(folder / current)
+    matches = [path.parent for path in output_dir.glob("*/*/run.json") if path.parent.name == reference]
+    return Run(matches[0].resolve()) if len(matches) == 1 else None

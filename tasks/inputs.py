@@ -1,0 +1,79 @@
+"""The steps before training: checks, the starting model, and the prepared data."""
+
+import logging
+import os
+import shutil
+from pathlib import Path
+
+from ..data.prepared import DROPPED, PreparedData
+from ..errors import TransientError, UserError
+from ..methods.data_key import Files, data_files, prepared_folder
+from ..methods.jobs import Job
+from ..models.sources import resolve_start
+from ..recipes import Recipe
+from ..store.hub import check_access
+from ..store.records import StartingModel
+from .commands import accelerate_command, plain_command
+from .launcher import launch
+from .secrets import hub_token, secret_env
+from .step import cached, step
+
+logger = logging.getLogger(__name__)
+
+
+@step
+def preflight(recipe: Recipe) -> Files:
+    """Find out what would fail later, while that is still cheap. Returns the data files."""
+    files = data_files(recipe)
+    accelerate_command(recipe)
+    secret_env(recipe)
+    line = Path(recipe.output_dir) / recipe.line
+    try:
+        line.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise UserError(f"output_dir: {line} cannot be made: {error.strerror}. Name a folder you can write.") from None
+    if not os.access(line, os.W_OK):
+        raise UserError(f"output_dir: {line} cannot be written. Name a folder you can write.")
+    if recipe.hub.repo_id:
+        check_access(recipe.hub, hub_token(recipe))
+    return files
+
+
+@step
+def resolve_model(recipe: Recipe) -> StartingModel:
+    start = resolve_start(recipe, hub_token(recipe))
+    logger.info("Model: %s at %s", recipe.model.name, start.base.commit[:12])
+    return start
+
+
+@step
+def prepare_data(recipe: Recipe, start: StartingModel, files: Files) -> PreparedData:
+    folder = prepared_folder(recipe, start, files)
+    if found := PreparedData.find(folder):
+        _announce(found)
+        return cached(found)
+    logger.info("Preparing the data.")
+    job = Job(step="prepare", recipe=recipe.model_dump(), start=start, files=files, out=folder)
+    launch(job, plain_command(recipe), folder.with_suffix(".log"))
+    prepared = PreparedData.find(folder)
+    if prepared is None:
+        raise TransientError(f"The prepared data in {folder} was deleted as it was made.")
+    if prepared_folder(recipe, start, now := data_files(recipe)) != folder:
+        # It holds other rows than its key stands for.
+        shutil.rmtree(folder)
+        logger.warning("The data changed while it was being read, so it is read again.")
+        return prepare_data(recipe, start, now)
+    _announce(prepared)
+    return prepared
+
+
+def _announce(data: PreparedData) -> None:
+    summary, rows = data.summary, data.summary.rows
+    logger.info(
+        f"Data: {rows.train:,} training, {rows.validation:,} validation and {rows.test:,} test rows, "
+        f"of {summary.rows_read:,} read."
+    )
+    for warning in summary.warnings:
+        logger.warning("%s", warning)
+    if summary.truncated or any("sample" not in reason for reason in summary.dropped):
+        logger.warning("Each dropped or cut row is listed in the run's %s.", DROPPED)

@@ -1,0 +1,122 @@
+"""The steps that score the trained model and decide on its release."""
+
+import logging
+
+import numpy as np
+
+from ..data.prepared import TRAINED_GROUPS, PreparedData
+from ..evaluation.gate import STARTING_MODEL, judge
+from ..methods.jobs import Job, ScoredModel
+from ..recipes import Recipe
+from ..recipes.user_code import code_identity
+from ..store.files import folder_hash, value_hash, write_text
+from ..store.records import StartingModel, Verdict
+from ..store.registry import Registry
+from ..store.runs import Evaluation, Run
+from .commands import accelerate_command
+from .launcher import launch
+from .step import cached, step
+
+logger = logging.getLogger(__name__)
+
+
+@step
+def evaluate(recipe: Recipe, run: Run, start: StartingModel, data: PreparedData) -> Evaluation:
+    """Score the starting model, the trained one, and the current release if the gate will need it."""
+    evaluation = Evaluation()
+    missing = []
+    if data.summary.rows.test:
+        asked = _questions(recipe, data)
+        before = ScoredModel(label="the starting model", key=value_hash(asked, _starting_identity(recipe, start, data)))
+        models = [before, _trained("the trained model", run, before)]
+        evaluation = Evaluation(before=before.key, after=models[1].key)
+        missing = [model for model in models if not _has_scores(run, model.key)]
+    if (release := _release_to_beat(run)) and _standing_verdict(recipe, run, evaluation) is None:
+        evaluation.release_id = release.id
+        if evaluation.before:
+            scored = _trained("the current release", release, before)
+            evaluation.release = scored.key
+            missing += [] if _has_scores(run, scored.key) else [scored]
+    if missing:
+        logger.info("Scoring %s on the test rows.", " and ".join(model.label for model in missing))
+        job = Job(
+            step="evaluate",
+            recipe=recipe.model_dump(),
+            start=start,
+            data=data,
+            run_dir=run.folder,
+            models=missing,
+            before=evaluation.before,
+        )
+        launch(job, accelerate_command(recipe), run.log)
+    evaluation.write(run.folder / "evaluation.json")
+    return evaluation if missing else cached(evaluation)
+
+
+@step
+def gate(recipe: Recipe, run: Run, evaluation: Evaluation) -> Verdict:
+    if verdict := _standing_verdict(recipe, run, evaluation):
+        return cached(verdict)
+    after = run.scores(evaluation.after)
+    if evaluation.release_id is None:
+        verdict = judge(recipe.gate, after, run.scores(evaluation.before), STARTING_MODEL)
+    else:
+        trained = [np.load(folder / TRAINED_GROUPS) for folder in (run.folder, run.line / evaluation.release_id)]
+        tested = np.array([int(row.group, 16) for row in after.rows] if after else [], dtype=np.uint64)
+        seen = {f"{group:016x}" for group in tested[np.isin(tested, np.concatenate(trained))].tolist()}
+        verdict = judge(recipe.gate, after, run.scores(evaluation.release), evaluation.release_id, seen)
+    verdict.key = _verdict_key(recipe, evaluation)
+    verdict.write(run.folder / "verdict.json")
+    return verdict
+
+
+def _standing_verdict(recipe: Recipe, run: Run, evaluation: Evaluation) -> Verdict | None:
+    """A release is never judged again. Any other verdict stands until the gate or what it is shown is changed."""
+    verdict = Verdict.read_if_present(run.folder / "verdict.json")
+    released = Registry.of(run.line).has_released(run.id)
+    # A pass that a crash kept from being released is reached again: another run may have been released since.
+    return (
+        verdict
+        if verdict and (released or (not verdict.passed and verdict.key == _verdict_key(recipe, evaluation)))
+        else None
+    )
+
+
+def _verdict_key(recipe: Recipe, evaluation: Evaluation) -> str:
+    return value_hash(recipe.gate.model_dump(exclude_defaults=True), evaluation.after)
+
+
+def _release_to_beat(run: Run) -> Run | None:
+    current = Registry.of(run.line).current
+    if current is None or current == run.id:
+        return None
+    if Run(run.line / current).training() is None:
+        logger.warning("The model of the current release, %s, is gone. The starting model stands in for it.", current)
+        return None
+    return Run(run.line / current)
+
+
+def _questions(recipe: Recipe, data: PreparedData) -> str:
+    """A hash of what every model is asked."""
+    settings = recipe.evaluate.model_dump(exclude_defaults=True)
+    settings["metrics"] = [code_identity(metric) for metric in recipe.evaluate.metrics]
+    return value_hash(recipe.method, data.test_key, settings, recipe.scoring_identity())
+
+
+def _starting_identity(recipe: Recipe, start: StartingModel, data: PreparedData) -> str:
+    sources = [source.commit for source in (start.base, start.adapter, *start.others.values()) if source]
+    model = recipe.model.model_dump(exclude={"name", "revision", "adapter", "tokenizer"}, exclude_defaults=True)
+    return value_hash(sources, model, recipe.lora.enabled, recipe.seed, folder_hash(data.processor))
+
+
+def _trained(label: str, run: Run, before: ScoredModel) -> ScoredModel:
+    return ScoredModel(label=label, key=value_hash(before.key, run.finished_training().model_hash), run_dir=run.folder)
+
+
+def _has_scores(run: Run, key: str) -> bool:
+    """Scores are named by the model and the questions, so those of another run serve as well."""
+    if not run.scores_file(key).is_file():
+        for file in run.line.glob(f"*/scores/{key}.json"):
+            write_text(run.scores_file(key), file.read_text(encoding="utf-8"))
+            break
+    return run.scores_file(key).is_file()

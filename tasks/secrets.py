@@ -1,0 +1,25 @@
+"""Reads the secrets that a recipe names by their Prefect block."""
+
+from prefect.blocks.system import Secret
+
+from ..errors import UserError
+from ..recipes import Recipe
+
+
+def hub_token(recipe: Recipe) -> str | None:
+    return _read("hub.token_block", recipe.hub.token_block)
+
+
+def secret_env(recipe: Recipe) -> dict[str, str]:
+    """For a subprocess. Never a task's argument or result, which Prefect may store."""
+    secrets = {"HF_TOKEN": hub_token(recipe), "WANDB_API_KEY": _read("wandb.key_block", recipe.wandb.key_block)}
+    return {name: value for name, value in secrets.items() if value}
+
+
+def _read(key: str, block: str | None) -> str | None:
+    if block is None:
+        return None
+    try:
+        return str(Secret.load(block, _sync=True).get())  # type: ignore[call-arg,union-attr]
+    except ValueError:
+        raise UserError(f"{key}: Prefect has no Secret block of that name. Create it under Blocks in the UI.") from None

@@ -1,0 +1,33 @@
+"""What makes a function a step of the pipeline."""
+
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar, cast
+
+from prefect import task
+from prefect.cache_policies import NO_CACHE
+from prefect.states import Completed
+
+from ..errors import TransientError
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+RETRY_SECONDS: list[float] = [1, 10, 60]
+
+
+def step(function: Callable[P, T]) -> Callable[P, T]:
+    """A Prefect task that retries what may pass, and nothing else."""
+    # Results are cached on disk under a hash of their inputs. A second cache in Prefect could only disagree with it.
+    options: dict[str, Any] = {"cache_policy": NO_CACHE, "persist_result": False}
+    retries: dict[str, Any] = {"retries": len(RETRY_SECONDS), "retry_delay_seconds": RETRY_SECONDS}
+    name = function.__name__.replace("_", "-")
+    return cast(Callable[P, T], task(name=name, retry_condition_fn=_may_pass, **retries, **options)(function))
+
+
+def cached(result: T) -> T:
+    """Return this from a step that found its result on disk: the UI then shows it as Cached."""
+    return cast(T, Completed(name="Cached", data=result))
+
+
+def _may_pass(task: Any, task_run: Any, state: Any) -> bool:
+    return isinstance(state.result(raise_on_failure=False), TransientError)

@@ -1,0 +1,104 @@
+"""A run's checkpoints: which are whole, which is best, and which to delete."""
+
+import json
+import logging
+import math
+import shutil
+from fnmatch import fnmatch
+from pathlib import Path
+from typing import Any
+
+from pydantic import Field
+
+from ..errors import UserError
+from ..store.files import has_files, new_folder, remove_folder
+from ..store.records import StoredRecord
+
+logger = logging.getLogger(__name__)
+
+MANIFEST = "tuneyard.json"
+_TRAINER_FILES = (
+    *(MANIFEST, "README.md", "trainer_state.json", "training_args.bin", "scheduler.pt", "scaler.pt"),
+    *("optimizer*", "rng_state*", "pytorch_model_fsdp*"),
+)
+
+History = list[dict[str, Any]]  # the Trainer's log: entries with a "step"
+
+
+class Tally(StoredRecord):
+    """What training has cost up to a checkpoint, and the size of each of its files."""
+
+    train_seconds: float = 0.0
+    tokens: int = 0
+    computed_tokens: int = 0
+    files: dict[str, int] = Field(default_factory=dict)
+
+
+def checkpoint_folder(folder: Path, step: int) -> Path:
+    return folder / f"checkpoint-{step}"
+
+
+def step_of(checkpoint: Path) -> int:
+    return int(checkpoint.name.rpartition("-")[2])
+
+
+def all_checkpoints(folder: Path) -> list[Path]:
+    """Oldest first."""
+    return sorted((path for path in folder.glob("checkpoint-*") if path.name[11:].isdecimal()), key=step_of)
+
+
+def is_whole(checkpoint: Path) -> bool:
+    try:
+        tally = Tally.read_if_present(checkpoint / MANIFEST)
+    except UserError:
+        return False
+    return tally is not None and has_files(checkpoint, tally.files)
+
+
+def newest_whole(folder: Path) -> Path | None:
+    for checkpoint in reversed(all_checkpoints(folder)):
+        if is_whole(checkpoint):
+            return checkpoint
+        logger.warning("%s is incomplete, so the one before it is used.", checkpoint.name)
+    return None
+
+
+def read_state(checkpoint: Path) -> tuple[int, History]:
+    try:
+        state = json.loads((checkpoint / "trainer_state.json").read_bytes())
+        return state["global_step"], state["log_history"]
+    except (OSError, ValueError, KeyError):
+        raise UserError(
+            f"train.resume_from_checkpoint: {checkpoint} has no readable trainer_state.json. Name a checkpoint-N folder."
+        ) from None
+
+
+def validation_losses(history: History) -> dict[int, float]:
+    return {entry["step"]: entry["eval_loss"] for entry in history if math.isfinite(entry.get("eval_loss", math.nan))}
+
+
+def best_step(history: History) -> int | None:
+    losses = validation_losses(history)
+    return min(losses, key=losses.__getitem__, default=None)
+
+
+def out_of_patience(history: History, patience: int | None) -> bool:
+    """Read from the log alone, so a resumed run stops where an uninterrupted one would."""
+    best = best_step(history)
+    return bool(patience and best and sum(step > best for step in validation_losses(history)) >= patience)
+
+
+def prune(folder: Path, limit: int, history: History) -> None:
+    for checkpoint in all_checkpoints(folder)[:-limit]:
+        if step_of(checkpoint) != best_step(history):
+            remove_folder(checkpoint)
+
+
+def model_files(checkpoint: Path) -> list[Path]:
+    return [path for path in checkpoint.iterdir() if not any(fnmatch(path.name, name) for name in _TRAINER_FILES)]
+
+
+def save_as_model(checkpoint: Path, model: Path) -> None:
+    with new_folder(model) as folder:
+        for path in model_files(checkpoint):
+            (shutil.copytree if path.is_dir() else shutil.copy)(path, folder / path.name)

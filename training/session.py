@@ -1,0 +1,118 @@
+"""Takes a trainer from its newest checkpoint to the saved model."""
+
+import logging
+from collections.abc import Callable
+from importlib.metadata import version
+from pathlib import Path
+
+from ..errors import Interrupted, UserError
+from ..models.adapters import count_parameters
+from ..models.devices import compute_dtype, describe_hardware
+from ..models.sharing import describe_sharing
+from ..store.files import file_sizes, folder_hash
+from ..store.records import Training
+from . import checkpoints
+from .checkpoints import MANIFEST, History, Tally
+from .schedule import Schedule
+from .tracking import Tracking
+from .trainer import StepTrainer
+
+logger = logging.getLogger(__name__)
+
+_LIBRARIES = ("tuneyard", "torch", "transformers", "trl", "peft", "accelerate", "datasets", "bitsandbytes")
+
+
+def run_trainer(trainer: StepTrainer, stop_requested: Callable[[], bool]) -> None:
+    """Train to the end. The main process then writes model/ and training.json."""
+    recipe, run, main = trainer.setup.recipe, trainer.setup.run, trainer.is_world_process_zero()
+    _announce(trainer)
+    own = checkpoints.newest_whole(run.checkpoints)
+    foreign = Path(recipe.train.resume_from_checkpoint) if recipe.train.resume_from_checkpoint else None
+    resume = own or foreign
+    first_step, history = checkpoints.read_state(resume) if resume else (0, [])
+    if resume:
+        logger.info("Resuming from step %d.", first_step)
+    if own and main:
+        # Counts are summed over the ranks at each save, so one rank carries the total so far.
+        trainer.tally = Tally.read(own / MANIFEST)
+
+    schedule = Schedule(trainer, stop_requested)
+    trainer.add_callback(schedule)
+    tracking = Tracking(recipe, run) if main else None
+    if tracking:
+        trainer.add_callback(tracking)
+    finished = first_step >= trainer.args.max_steps
+    if finished and not own:
+        raise UserError(f"train.resume_from_checkpoint is at step {first_step}, the run's end. Raise train.max_steps.")
+    warnings: list[str] = []
+    complete = False
+    try:
+        if not finished and not (own and checkpoints.out_of_patience(history, recipe.train.early_stopping_patience)):
+            trainer.train(resume_from_checkpoint=str(resume) if resume else None)
+        complete = not schedule.interrupted
+    finally:
+        history = trainer.state.log_history or history
+        warnings = tracking.close(history, wait_for_uploads=complete) if tracking else []
+    if schedule.interrupted:
+        raise Interrupted(f"Stopped after step {trainer.state.global_step}, which is saved. Run again to go on.")
+    if main:
+        _save_model(trainer, history, first_step if resume else None, warnings)
+
+
+def _announce(trainer: StepTrainer) -> None:
+    setup = trainer.setup
+    trainable, total = count_parameters(trainer.model)
+    for device, count in total.items():
+        logger.info(
+            f"Parameters on {device}: {trainable[device]:,} trainable of {count:,} ({trainable[device] / count:.2%})."
+        )
+    checkpointing = "with" if setup.memory.activation_checkpointing else "without"
+    logger.info(
+        f"{trainer.args.max_steps:,} steps in {_precision(trainer)} on {_hardware(trainer)}; micro-batches of up to "
+        f"{setup.memory.micro_batch_tokens:,} tokens, {checkpointing} activation checkpointing."
+    )
+    if trainer.sharing:
+        logger.info(describe_sharing(trainer.sharing))
+
+
+def _save_model(trainer: StepTrainer, history: History, resumed_from: int | None, warnings: list[str]) -> None:
+    recipe, run = trainer.setup.recipe, trainer.setup.run
+    kept = last = checkpoints.all_checkpoints(run.checkpoints)[-1]
+    best = checkpoints.best_step(history)
+    if recipe.train.keep == "best" and best is not None:
+        kept = checkpoints.checkpoint_folder(run.checkpoints, best)
+        if not checkpoints.is_whole(kept):
+            warnings.append(
+                f"Step {best} had the lowest validation loss, but its checkpoint is gone. The last is kept."
+            )
+            kept = last
+    checkpoints.save_as_model(kept, run.model)
+    tally = Tally.read(last / MANIFEST)
+    trainable, total = count_parameters(trainer.model)
+    Training(
+        steps=checkpoints.step_of(last),
+        kept_step=checkpoints.step_of(kept),
+        resumed_from_step=resumed_from,
+        stopped_early=checkpoints.step_of(last) < trainer.args.max_steps,
+        train_seconds=round(tally.train_seconds, 3),
+        trainable_parameters=trainable.total(),
+        total_parameters=total.total(),
+        tokens=tally.tokens,
+        computed_tokens=tally.computed_tokens,
+        precision=_precision(trainer),
+        hardware=_hardware(trainer),
+        versions={name: version(name) for name in _LIBRARIES},
+        files=file_sizes(run.model),
+        model_hash=folder_hash(run.model),
+        warnings=warnings,
+    ).write(run.folder / "training.json")
+
+
+def _precision(trainer: StepTrainer) -> str:
+    settings = trainer.setup.recipe.model
+    name = str(compute_dtype(settings, trainer.args.device)).removeprefix("torch.")
+    return name if settings.quantization == "none" else f"{name} with {settings.quantization} weights"
+
+
+def _hardware(trainer: StepTrainer) -> str:
+    return describe_hardware(trainer.args.device, trainer.args.world_size)

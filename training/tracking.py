@@ -1,0 +1,74 @@
+"""Records the course of training: in metrics.csv, in Weights & Biases, and as checkpoints on the Hub."""
+
+import csv
+import io
+import logging
+import time
+from pathlib import Path
+from typing import Any
+
+from transformers import TrainerCallback
+
+from ..recipes import Recipe
+from ..store.files import write_text
+from ..store.hub_checkpoints import CheckpointUploader
+from ..store.runs import Run
+from ..store.wandb_log import WandbLog
+from .checkpoints import History, checkpoint_folder
+
+logger = logging.getLogger(__name__)
+
+_FIRST_COLUMNS = ("step", "epoch", "loss", "grad_norm", "learning_rate", "eval_loss")
+_SECONDS_BETWEEN_WRITES = 10
+
+
+def by_step(history: History) -> list[dict[str, Any]]:
+    rows: dict[int, dict[str, Any]] = {}
+    for entry in history:
+        if "train_runtime" not in entry:
+            rows.setdefault(entry["step"], {}).update(entry)
+    return list(rows.values())
+
+
+def write_metrics(path: Path, history: History) -> None:
+    """Written whole from the Trainer's log, so the steps that a crash undid are not in it twice."""
+    rows = by_step(history)
+    text = io.StringIO()
+    writer = csv.DictWriter(text, list(dict.fromkeys([*_FIRST_COLUMNS, *(name for row in rows for name in row)])))
+    writer.writeheader()
+    writer.writerows(rows)
+    write_text(path, text.getvalue())
+
+
+class Tracking(TrainerCallback):
+    """For the main process only."""
+
+    def __init__(self, recipe: Recipe, run: Run) -> None:
+        self.run = run
+        self.wandb = WandbLog(recipe, run)
+        staging = run.checkpoints / ".uploading"
+        self.uploader = CheckpointUploader(recipe.hub, run.id, staging) if recipe.hub.checkpoints else None
+        self._written = 0.0
+
+    def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, float], **_: Any) -> None:
+        if "eval_loss" in logs:
+            logger.info("Step %d: validation loss %.4f", state.global_step, logs["eval_loss"])
+        # A step that is about to be validated goes to W&B once, with both.
+        if "eval_loss" in logs or not control.should_evaluate:
+            self.wandb.log_steps(by_step(state.log_history[-3:]))
+        if time.monotonic() - self._written > _SECONDS_BETWEEN_WRITES:
+            write_metrics(self.run.metrics, state.log_history)
+            self._written = time.monotonic()
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self.wandb.log_steps(by_step(state.log_history))
+
+    def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        if self.uploader:
+            self.uploader.submit(checkpoint_folder(self.run.checkpoints, state.global_step))
+
+    def close(self, history: History, wait_for_uploads: bool) -> list[str]:
+        """Returns warnings."""
+        write_metrics(self.run.metrics, history)
+        self.wandb.close()
+        return self.wandb.warnings + (self.uploader.close() if self.uploader and wait_for_uploads else [])

@@ -1,0 +1,197 @@
+"""What every trainer adds to transformers' Trainer: whole steps cut into micro-batches, and atomic checkpoints.
+
+Every private name of the Trainer and of TRL's trainers that training relies on is used here.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from accelerate.utils import gather_object
+from transformers import PrinterCallback, Trainer
+
+from ..errors import TuneyardError, UserError
+from ..models.adapters import name_the_base
+from ..models.micro_batches import Piece, cut, for_ranks
+from ..models.sharing import Sharing
+from ..store.files import PARTIAL, file_sizes, move_into_place, remove_folder
+from .checkpoints import MANIFEST, Tally, checkpoint_folder, prune
+from .order import Step, StepLoader
+from .setup import TrainingSetup
+
+_VALIDATION_ROWS_AT_ONCE = 256
+
+
+class StepTrainer(Trainer):
+    """Goes before a TRL trainer among a class's bases. A subclass says how rows become pieces and pieces a batch.
+
+    `compute_loss` must give the mean over one micro-batch. It is weighted here by the micro-batch's share of the step,
+    so the gradient is the same however a step is cut and on however many processes.
+    """
+
+    def __init__(self, setup: TrainingSetup[Any], **options: Any) -> None:
+        super().__init__(**options)
+        self.setup = setup
+        self.sharing: Sharing | None = None
+        self.tally = Tally()
+        self._share = 1.0
+        self._noted: dict[str, float] = {}
+        self._sums: dict[str, float] = {}
+        self._steps_summed = 0
+        self.remove_callback(PrinterCallback)
+
+    def pieces(self, record: dict[str, Any], epoch: int | None) -> list[Piece]:
+        """`epoch` is None in validation."""
+        raise NotImplementedError
+
+    def collate(self, pieces: list[Piece]) -> dict[str, Any]:
+        raise NotImplementedError
+
+    def note(self, name: str, value: float) -> None:
+        """Log a mean over the current micro-batch beside the loss."""
+        self._noted[name] = value
+
+    def validation_metrics(self) -> dict[str, float]:
+        """Further metrics for each validation. Every rank is asked."""
+        return {}
+
+    def get_train_dataloader(self) -> StepLoader:
+        self._loader = StepLoader(self.train_dataset, self.setup.recipe.train.batch_size, self.args.seed)
+        return self._loader
+
+    def get_resumed_dataloader(self, dataloader: StepLoader, num_batches: int) -> StepLoader:
+        return replace(dataloader, skipped=num_batches)
+
+    def create_optimizer(self, model: Any = None) -> Any:
+        try:
+            return super().create_optimizer(model)
+        except (TypeError, ValueError) as error:
+            raise UserError(f"train.optim: {error}. Check train.optim_args.") from error
+
+    def training_step(self, model: Any, step: Step, num_items_in_batch: Any = None) -> torch.Tensor:
+        pieces = [
+            piece for record in step for piece in self.pieces(record, self.state.global_step // len(self._loader))
+        ]
+        total = sum(piece.weight for piece in pieces) or 1
+        batches = self._my_batches(pieces)
+        loss = torch.zeros((), device=self.args.device)
+        for number, (batch, weight) in enumerate(batches, 1):
+            # Ranks average their gradients, hence the factor.
+            self._share = weight / total * self.args.world_size
+            # FSDP would hold whole gradients on every rank while it does not synchronise.
+            sync = number == len(batches) or self.is_fsdp_enabled
+            with self._counting(batch, weight), nullcontext() if sync else self.accelerator.no_sync(model):
+                loss += super().training_step(model, self.collate(batch), None)
+            self._add_notes(self._sums, "train", weight / total)
+        self._share, self._steps_summed = 1.0, self._steps_summed + 1
+        if not self.accelerator.reduce(loss.clone(), "sum").isfinite():
+            raise self._diverged("loss", self.state.global_step + 1)
+        return loss
+
+    def compute_loss(self, model: Any, inputs: dict[str, Any], *args: Any, **options: Any) -> torch.Tensor:
+        return self.micro_batch_loss(model, inputs) * self._share
+
+    def micro_batch_loss(self, model: Any, inputs: dict[str, Any]) -> torch.Tensor:
+        return super().compute_loss(model, inputs)
+
+    def evaluate(self, *args: Any, **options: Any) -> dict[str, float]:
+        model, sums, total = self.model_wrapped, {"loss": 0.0}, 0.0
+        model.eval()
+        if callable(getattr(self.optimizer, "eval", None)):
+            self.optimizer.eval()
+        for start in range(0, len(self.eval_dataset), _VALIDATION_ROWS_AT_ONCE):
+            rows = range(start, min(start + _VALIDATION_ROWS_AT_ONCE, len(self.eval_dataset)))
+            pieces = [piece for record in self.eval_dataset.__getitems__(rows) for piece in self.pieces(record, None)]
+            total += sum(piece.weight for piece in pieces)
+            for batch, weight in self._my_batches(pieces):
+                with torch.no_grad(), self.compute_loss_context_manager():
+                    sums["loss"] += weight * float(self.compute_loss(model, self._prepare_inputs(self.collate(batch))))
+                self._add_notes(sums, "eval", weight)
+        values = {name: value / (total or 1) for name, value in self._over_ranks(sums).items()}
+        metrics = {f"eval_{name}": value for name, value in (values | self.validation_metrics()).items()}
+        self.log(dict(metrics))
+        self.control = self.callback_handler.on_evaluate(self.args, self.state, self.control, metrics)
+        return metrics
+
+    def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
+        if "loss" in logs and self._steps_summed:
+            logs |= {name: value / self._steps_summed for name, value in self._over_ranks(self._sums).items()}
+            self._sums, self._steps_summed = {}, 0
+        super().log(logs, start_time)
+
+    def floating_point_ops(self, inputs: Any) -> int:
+        return 0
+
+    def create_model_card(self, *args: Any, **options: Any) -> None:
+        """TRL writes a card of its own at every save. Ours is written when the model is published."""
+
+    def _my_batches(self, pieces: list[Piece]) -> list[tuple[list[Piece], float]]:
+        """This rank's micro-batches and their weights."""
+        shareable = self.sharing.covers if self.sharing else lambda length: False
+        batches = for_ranks(cut(pieces, self.setup.memory.micro_batch_tokens, shareable), self.args.world_size)
+        # Ranks wait for each other on every pass, so one without rows runs the shortest piece at weight 0.
+        idle = [min(pieces, key=lambda piece: piece.length)]
+        mine = batches[self.args.process_index :: self.args.world_size]
+        return [(batch or idle, sum(piece.weight for piece in batch)) for batch in mine]
+
+    @contextmanager
+    def _counting(self, batch: list[Piece], weight: float) -> Iterator[None]:
+        before = self.sharing.computed_tokens if self.sharing else 0
+        yield
+        if weight:
+            lengths = [len(sequence) for piece in batch for sequence in piece.sequences]
+            self.tally.tokens += sum(lengths)
+            padded = max(lengths) * len(lengths)
+            self.tally.computed_tokens += self.sharing.computed_tokens - before if self.sharing else padded
+
+    def _add_notes(self, sums: dict[str, float], mode: str, weight: float) -> None:
+        """TRL would average its metrics over micro-batches of any size alike, so they are taken from it here."""
+        theirs = getattr(self, "_metrics", {}).get(mode, {})
+        noted = self._noted | {name: values[-1] for name, values in theirs.items() if name != "num_tokens"}
+        for name, value in noted.items():
+            sums[name] = sums.get(name, 0.0) + (weight * value if weight else 0.0)
+        theirs.clear()
+        self._noted = {}
+
+    def _over_ranks(self, sums: dict[str, float]) -> dict[str, float]:
+        if self.args.world_size == 1:
+            return sums
+        parts = gather_object([sums])
+        return {name: sum(part.get(name, 0.0) for part in parts) for part in parts for name in part}
+
+    def _diverged(self, what: str, step: int) -> TuneyardError:
+        return TuneyardError(
+            f"The {what} became NaN or infinite at step {step}, so training stopped and nothing is published. "
+            "Lower train.learning_rate; in float16, try model.dtype: bfloat16 or float32."
+        )
+
+    def _get_output_dir(self, trial: Any) -> str:
+        """The Trainer writes a checkpoint in place, so it is pointed at a folder that a resume never reads."""
+        return str(self.setup.run.checkpoints / f"{PARTIAL}saving")
+
+    def _save_checkpoint(self, model: Any, trial: Any) -> None:
+        step, checkpoints = self.state.global_step, self.setup.run.checkpoints
+        finite = all(_local(weights).isfinite().all() for weights in self.model.parameters() if weights.requires_grad)
+        if not all(gather_object([finite])):
+            raise self._diverged("weights", step)
+        super()._save_checkpoint(model, trial)
+        counts = self._over_ranks({"tokens": self.tally.tokens, "computed_tokens": self.tally.computed_tokens})
+        if self.args.should_save:
+            staged = checkpoint_folder(Path(self._get_output_dir(trial)), step)
+            unwrapped = self.accelerator.unwrap_model(self.model)
+            # PEFT saves no generation settings, and they hold the stop tokens.
+            if getattr(unwrapped, "generation_config", None):
+                unwrapped.generation_config.to_json_file(staged / "generation_config.json")
+            name_the_base(staged, self.setup.start.base)
+            self.tally.model_copy(update=counts | {"files": file_sizes(staged)}).write(staged / MANIFEST)
+            move_into_place(staged, checkpoint_folder(checkpoints, step))
+            remove_folder(staged.parent)
+            prune(checkpoints, self.setup.recipe.train.save_total_limit, self.state.log_history)
+        self.accelerator.wait_for_everyone()
+
+
+def _local(weights: Any) -> torch.Tensor:
+    return weights.to_local() if hasattr(weights, "to_local") else weights
