@@ -112,8 +112,12 @@ def _rows(parser: argparse.ArgumentParser) -> None:
 
 def _predict(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("run", metavar="RUN", help=_RUN_HELP)
-    parser.add_argument("prompt", nargs="?", metavar="PROMPT", help="without it or --file, prompts are read from input")
+    parser.add_argument(
+        "prompt", nargs="?", metavar="PROMPT", help="text, or a WAV file for speech; default: read from input"
+    )
     parser.add_argument("--file", metavar="FILE", help="answer each row of a data file; prints JSON Lines")
+    parser.add_argument("--image", action="append", default=[], metavar="FILE", help="a picture for the prompt (vlm)")
+    parser.add_argument("--out", metavar="FOLDER", help="where to write the files that a speech model makes")
     parser.add_argument("--max-new-tokens", type=_count, metavar="N", help="the longest answer (default: 256)")
     _json(parser)
 

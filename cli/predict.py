@@ -41,11 +41,17 @@ def command(arguments: Namespace) -> None:
     def predict(request: Request) -> list[Prediction]:
         return load_method(recipe.method).predict(recipe, model, processor, request)
 
-    request = Request(rows=[], folder=Path.cwd(), max_new_tokens=arguments.max_new_tokens)
+    images, out = (
+        [Path(image).absolute() for image in arguments.image],
+        arguments.out and Path(arguments.out).absolute(),
+    )
+    request = Request(rows=[], folder=Path.cwd(), images=images, out=out, max_new_tokens=arguments.max_new_tokens)
+    # A picture may be the whole question.
+    prompt = "" if images and arguments.prompt is None else arguments.prompt
     for file in files:
         _answer_file(predict, request, recipe, file)
     if not files:
-        _answer_prompts(predict, request, arguments.prompt, arguments.json)
+        _answer_prompts(predict, request, prompt, arguments.json)
 
 
 def _answer_prompts(predict: Predict, request: Request, prompt: str | None, as_json: bool) -> None:

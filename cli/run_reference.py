@@ -8,7 +8,7 @@ def require_run(reference: str) -> Run:
     run = find_run(reference)
     if run is None:
         raise UserError(
-            f"{reference} is not a run. Name a run's folder, such as runs/NAME/ID, or runs/NAME for its current release."
+            f"{reference} is not a run. Name a folder such as runs/NAME/ID, or runs/NAME for its current release."
         )
     run.finished_training()
     return run

@@ -88,7 +88,7 @@ class ChatTemplate:
         if whole.startswith(prompt):
             return prompt, whole[len(prompt) :]
         # The generation prompt holds text that a finished turn lacks, such as an opening <think>.
-        common = os.path.commonprefix([prompt, whole])
+        common = os.path.commonprefix([prompt, whole])  # noqa: RUF071 (these are not paths)
         if common.rfind("<") > common.rfind(">") and len(common) - common.rfind("<") < 20:
             common = common[: common.rfind("<")]
         opening, answer = prompt[len(common) :].strip(), messages[-1]

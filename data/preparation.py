@@ -3,7 +3,6 @@
 import hashlib
 import json
 import multiprocessing
-import os
 import pickle
 from array import array
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -22,6 +21,7 @@ from ..errors import BadRow, UserError
 from ..recipes import Recipe
 from ..store.files import file_sizes, new_folder, remove_folder
 from ..store.records import DataSummary, RowCounts
+from .cores import usable_cores
 from .ledger import Ledger, describe
 from .prepared import DROPPED, MANIFEST, TRAINED_GROUPS, PreparedData
 from .rows import Encoder, RowFormat, parse_rows
@@ -230,7 +230,7 @@ def _encode_inherited(chunk: Path) -> _EncodedChunk:
 
 def _encoded_chunks(stage: _Stage, encoder: Encoder) -> Iterator[_EncodedChunk]:
     encode = partial(_encode_chunk, stage, encoder)
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 1
+    cores = usable_cores()
     if not encoder.forks or cores == 1 or (stage.splits != LEFT_OUT).sum() < _ROWS_WORTH_FORKING:
         yield from map(encode, stage.chunks)
         return

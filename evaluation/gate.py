@@ -41,9 +41,7 @@ def judge(
         return not_judged(f"Its tokenizer differs from that of {against}, so their {metric} cannot be compared.")
     rows, sums = _paired_sums(metric, candidate, baseline, trained_groups)
     if len(sums) < FEWEST_GROUPS:
-        return not_judged(
-            f"Comparing {metric} takes {FEWEST_GROUPS} distinct test rows, and there are {len(sums)}.", rows
-        )
+        return not_judged(f"A comparison takes {FEWEST_GROUPS} distinct test rows, not {len(sums)}.", rows)
 
     sign = -1 if metric in candidate.lower_is_better else 1
     value, baseline_value = map(float, _means(sums.sum(axis=0)))

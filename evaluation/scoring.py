@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
 from ..recipes import Recipe
-from ..store.records import RowScore
+from ..store.records import RowScore, StartingModel
 
 R = TypeVar("R", bound=Recipe)
 
@@ -21,6 +21,7 @@ class HeldOutRow:
 @dataclass(frozen=True)
 class Scoring(Generic[R]):
     recipe: R
+    start: StartingModel
     model: Any  # in evaluation mode, under no_grad
     processor: Any
     rows: Sequence[HeldOutRow]  # this process's share

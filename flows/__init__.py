@@ -2,6 +2,10 @@
 
 from ..errors import TuneyardError, UserError
 from ..store.records import RunResult
+from .dpo_flow import dpo_flow
+from .mlm_flow import mlm_flow
 from .sft_flow import sft_flow
+from .speech_flow import speech_flow
+from .vlm_flow import vlm_flow
 
-__all__ = ["RunResult", "TuneyardError", "UserError", "sft_flow"]
+__all__ = ["RunResult", "TuneyardError", "UserError", "dpo_flow", "mlm_flow", "sft_flow", "speech_flow", "vlm_flow"]

@@ -6,13 +6,14 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, BitsAndBytesConfig, GenerationConfig
+from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
 
 from ..data.chat_template import ChatTemplate
 from ..errors import UserError
 from ..recipes import Recipe
 from ..recipes.user_code import import_object
 from .devices import compute_dtype, current_device
+from .quantization import import_bitsandbytes, keep_trainable_layout, quantization_config
 from .tokenizers import cannot_load
 from .vocabulary import grow_embeddings
 
@@ -45,14 +46,16 @@ def weights_dtype(recipe: Recipe) -> torch.dtype:
 def load_pretrained(model_class: Any, folder: Path, recipe: Recipe, unquantised: list[str] | None = None) -> Any:
     """`unquantised` names modules to keep whole, beside the output head and `lora.modules_to_save`."""
     settings, device = recipe.model, current_device()
+    import_bitsandbytes()
     config = load_config(folder, recipe, model_class)
     if torch.get_default_device().type == "meta":
         build = getattr(model_class, "from_config", None)
         return build(config, trust_remote_code=settings.trust_remote_code) if build else model_class(config)
     options: dict[str, Any] = {"dtype": weights_dtype(recipe), "attn_implementation": settings.attention}
     if settings.quantization != "none":
-        whole = [*(unquantised or ()), *recipe.lora.modules_to_save]
-        options["quantization_config"] = _quantization(recipe, ["lm_head", *whole] if whole else None)
+        options["quantization_config"] = quantization_config(
+            recipe, [*(unquantised or ()), *recipe.lora.modules_to_save]
+        )
     if recipe.compute.fused_kernels and device.type == "cuda":
         options["use_kernels"] = True
     elif recipe.compute.fused_kernels:
@@ -74,22 +77,8 @@ def load_pretrained(model_class: Any, folder: Path, recipe: Recipe, unquantised:
         raise cannot_load("the model", folder, error) from error
     if missing := sorted(report["missing_keys"]):
         logger.warning("%d weights are not in the model's files and start at random: %s", len(missing), missing[:3])
+    keep_trainable_layout(model)
     return model
-
-
-def _quantization(recipe: Recipe, skipped: list[str] | None) -> BitsAndBytesConfig:
-    device = current_device()
-    if device.type == "mps":
-        raise UserError("model.quantization needs a CUDA GPU or a CPU. On Apple's GPU, set it to none.")
-    if recipe.model.quantization == "8bit":
-        return BitsAndBytesConfig(load_in_8bit=True, llm_int8_skip_modules=skipped)
-    return BitsAndBytesConfig(
-        load_in_4bit=True,
-        bnb_4bit_quant_type="nf4",
-        bnb_4bit_use_double_quant=True,
-        bnb_4bit_compute_dtype=compute_dtype(recipe.model, device),
-        llm_int8_skip_modules=skipped,
-    )
 
 
 def load_causal_lm(folder: Path | None, recipe: Recipe, tokenizer: Any) -> Any:

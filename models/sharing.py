@@ -17,6 +17,7 @@ from torch import Tensor
 
 from ..errors import UserError
 from . import tree_attention
+from .head import score_labels
 from .tree_attention import Tree, additive_mask
 from .trie import build_trie
 
@@ -171,16 +172,11 @@ def _as_tree(model: Any, input_ids: Tensor, labelled: Tensor, sharing: Sharing) 
 def _score(
     model: Any, fused_forward: Callable[..., Any], inputs: dict[str, Any], places: Tensor, labels: Tensor, mask: Tensor
 ) -> Any:
-    """Run TRL's head once for each distinct (hidden state, label), and put the results back in the padded rows."""
+    """Run the head once for each distinct (hidden state, label), and put the results back in the padded rows."""
     span = int(labels.max()) + 1 if len(places) else 1
     pairs, spread = torch.unique(places * span + labels[mask], return_inverse=True)
 
-    def keep_labelled(module: Any, args: Any, output: Any) -> None:
-        hidden = output.last_hidden_state.flatten(0, 1)
-        output.last_hidden_state = hidden.index_select(0, (pairs // span).to(hidden.device))[None]
-
-    with model.base_model.register_forward_hook(keep_labelled):
-        output = fused_forward(**inputs, shift_labels=(pairs % span)[None])
+    output = score_labels(model, fused_forward, inputs, pairs // span, pairs % span)
     per_token = {
         name: values.new_zeros(mask.shape).masked_scatter(mask, values[0].index_select(0, spread))
         for name in _PER_TOKEN

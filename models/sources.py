@@ -62,7 +62,7 @@ def settle(recipe: R, start: StartingModel) -> R:
         for key, value in theirs.items():
             if getattr(lora, key) not in (None, value):
                 raise UserError(
-                    f"lora.{key} is {getattr(lora, key)}, but model.adapter was made with {value}. Leave lora.{key} out."
+                    f"lora.{key} is {getattr(lora, key)}, but model.adapter was made with {value}. Leave it out."
                 )
             setattr(lora, key, value)
         named = lora.target_modules != ["all-linear"] and isinstance(targets, list)

@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+from torch.nn.functional import normalize
 
 
 def grow_embeddings(model: Any, size: int) -> None:
@@ -37,8 +38,10 @@ def _blank_rows(weight: torch.Tensor, candidates: list[int]) -> set[int]:
     """Tokens that never occurred in pre-training end with a row near zero, or with the same row as each other."""
     if not candidates or weight.is_meta:
         return set()
-    with torch.no_grad():
-        norms = torch.linalg.vector_norm(weight, dim=1).float()
-        cosines = (weight[candidates] @ weight.T).float() / (norms[candidates, None] * norms).clamp(min=1e-12)
-        blank = (norms[candidates] < 0.05 * norms.median()) | ((cosines > 0.99).sum(dim=1) > 1)
+    rows = normalize(weight.detach()[candidates].float(), dim=1)
+    parts = weight.detach().split(16384)
+    norms = torch.cat([part.float().norm(dim=1) for part in parts])
+    # Rare tokens of a trained model come as close to each other as 0.99.
+    twins = sum((rows @ normalize(part.float(), dim=1).T > 0.999).sum(dim=1) for part in parts)
+    blank = (norms[candidates] < 0.05 * norms.median()) | (twins > 1)
     return {token for token, is_blank in zip(candidates, blank.tolist(), strict=True) if is_blank}

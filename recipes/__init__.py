@@ -1,7 +1,11 @@
 """The typed settings: one recipe class a method, and the way to read one from a file."""
 
 from .base import Recipe
+from .dpo import DPORecipe
 from .loading import load_recipe
+from .mlm import MLMRecipe
 from .sft import SFTRecipe
+from .speech import SpeechRecipe
+from .vlm import VLMRecipe
 
-__all__ = ["Recipe", "SFTRecipe", "load_recipe"]
+__all__ = ["DPORecipe", "MLMRecipe", "Recipe", "SFTRecipe", "SpeechRecipe", "VLMRecipe", "load_recipe"]

@@ -9,6 +9,7 @@ from pydantic import Field, field_validator, model_validator
 from .fields import (
     LocalPath,
     Location,
+    LocationOrCode,
     Locations,
     NameOrCode,
     Names,
@@ -25,7 +26,7 @@ _SECRET_VALUE = re.compile(
 
 
 class TokenizerSettings(Settings):
-    name: OptionalLocation = Field(None, description="Another tokenizer than the model's: a Hub id or a folder.")
+    name: LocationOrCode = Field(None, description="Another tokenizer than the model's: a Hub id or a folder.")
     special_tokens: Names = Field(
         default_factory=list, description="Tokens to add to the vocabulary. Their embeddings are trained and saved."
     )

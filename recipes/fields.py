@@ -67,6 +67,10 @@ def _code(value: str, folder: Path) -> str:
     return f"{file}:{name}" if Path(file).is_file() else value
 
 
+def _location_or_code(value: str, folder: Path) -> str:
+    return (_code if ":" in Path(value).name else _path_or_remote)(value, folder)
+
+
 def _path_or_name(value: str, folder: Path) -> str:
     path = _path(value, folder)
     return value if value.isidentifier() and not Path(path).is_file() else path
@@ -87,6 +91,7 @@ OptionalPath = Annotated[str | None, Anchor(_path), BeforeValidator(_as_text)]
 PathOrName = Annotated[str | None, Anchor(_path_or_name), BeforeValidator(_as_text)]
 Location = Annotated[str, Anchor(_path_or_remote), BeforeValidator(_as_text)]
 OptionalLocation = Annotated[str | None, Anchor(_path_or_remote), BeforeValidator(_as_text)]
+LocationOrCode = Annotated[str | None, Anchor(_location_or_code), BeforeValidator(_as_text)]
 Locations = Annotated[list[str], Anchor(_path_or_remote), BeforeValidator(_as_list)]
 NameOrCode = Annotated[str | None, Anchor(_code)]
 NamesOrCode = Annotated[list[str], Anchor(_code), BeforeValidator(_as_list)]

@@ -12,12 +12,20 @@ from pydantic import ValidationError
 
 from ..errors import UserError
 from .base import Recipe
+from .dpo import DPORecipe
 from .fields import Settings, anchored, fields_of, section_of
 from .mistakes import explain, nearest
+from .mlm import MLMRecipe
 from .sft import SFTRecipe
+from .speech import SpeechRecipe
+from .vlm import VLMRecipe
 
 RECIPES: dict[str, type[Recipe]] = {
     "sft": SFTRecipe,
+    "speech": SpeechRecipe,
+    "mlm": MLMRecipe,
+    "vlm": VLMRecipe,
+    "dpo": DPORecipe,
 }
 
 R = TypeVar("R", bound=Recipe)

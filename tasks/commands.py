@@ -8,9 +8,9 @@ import sys
 from dataclasses import dataclass, field
 from pathlib import Path
 
-import psutil
 import yaml
 
+from ..data.cores import usable_cores
 from ..errors import UserError
 from ..recipes import Recipe
 
@@ -56,10 +56,10 @@ def accelerate_command(recipe: Recipe) -> Command:
         env["CUDA_VISIBLE_DEVICES"] = ",".join(gpus[:processes])
     elif processes > 1:
         # accelerate starts several CPU ranks only when it is asked for several GPUs and told to use the CPU.
-        threads = max(1, (psutil.cpu_count() or 1) // processes)
-        env = (
-            {"OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", str(threads))} | env | {"ACCELERATE_USE_CPU": "true"}
-        )
+        env["ACCELERATE_USE_CPU"] = "true"
+    if "OMP_NUM_THREADS" not in os.environ:
+        # Left alone, the launcher gives each process one thread.
+        env.setdefault("OMP_NUM_THREADS", str(max(1, usable_cores() // processes)))
     config: dict[str, object] = {
         "compute_environment": "LOCAL_MACHINE",
         "distributed_type": "MULTI_GPU" if processes > 1 else "NO",

@@ -68,7 +68,9 @@ def _launch(job: Job, command: Command, log: Path, secrets: Mapping[str, str]) -
         kind = getattr(errors, failure.kind)
         if kind is TransientError and _kernel_kills() > kernel_kills:
             break
-        raise kind(f"{failure.message} See {log}." if kind in (TuneyardError, TransientError) else failure.message)
+        raise kind(
+            f"{failure.message.rstrip('.')}. See {log}." if kind in (TuneyardError, TransientError) else failure.message
+        )
     if _kernel_kills() > kernel_kills:
         raise OutOfMemory("The kernel ended it for lack of memory.")
     raise TransientError(f"The {job.step} step ended without a result (exit code {process.returncode}). See {log}.")

@@ -1,11 +1,12 @@
 """What makes a function a step of the pipeline."""
 
 from collections.abc import Callable
+from functools import wraps
 from typing import Any, ParamSpec, TypeVar, cast
 
 from prefect import task
 from prefect.cache_policies import NO_CACHE
-from prefect.states import Completed
+from prefect.states import Completed, State
 
 from ..errors import TransientError
 
@@ -21,7 +22,14 @@ def step(function: Callable[P, T]) -> Callable[P, T]:
     options: dict[str, Any] = {"cache_policy": NO_CACHE, "persist_result": False}
     retries: dict[str, Any] = {"retries": len(RETRY_SECONDS), "retry_delay_seconds": RETRY_SECONDS}
     name = function.__name__.replace("_", "-")
-    return cast(Callable[P, T], task(name=name, retry_condition_fn=_may_pass, **retries, **options)(function))
+    as_task = task(name=name, retry_condition_fn=_may_pass, **retries, **options)(function)
+
+    @wraps(function)
+    def call(*args: P.args, **kwargs: P.kwargs) -> T:
+        result: Any = as_task(*args, **kwargs)
+        return cast(T, result.result() if isinstance(result, State) else result)
+
+    return call
 
 
 def cached(result: T) -> T:

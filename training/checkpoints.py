@@ -69,7 +69,7 @@ def read_state(checkpoint: Path) -> tuple[int, History]:
         return state["global_step"], state["log_history"]
     except (OSError, ValueError, KeyError):
         raise UserError(
-            f"train.resume_from_checkpoint: {checkpoint} has no readable trainer_state.json. Name a checkpoint-N folder."
+            f"train.resume_from_checkpoint: {checkpoint} has no readable trainer_state.json. Name a checkpoint."
         ) from None
 
 

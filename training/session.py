@@ -34,7 +34,9 @@ def run_trainer(trainer: StepTrainer, stop_requested: Callable[[], bool]) -> Non
         logger.info("Resuming from step %d.", first_step)
     if own and main:
         # Counts are summed over the ranks at each save, so one rank carries the total so far.
+        spent = trainer.tally.train_seconds
         trainer.tally = Tally.read(own / MANIFEST)
+        trainer.tally.train_seconds += spent
 
     schedule = Schedule(trainer, stop_requested)
     trainer.add_callback(schedule)
@@ -87,6 +89,8 @@ def _save_model(trainer: StepTrainer, history: History, resumed_from: int | None
             )
             kept = last
     checkpoints.save_as_model(kept, run.model)
+    if trainer.saves_last_model:
+        checkpoints.save_as_model(last, run.folder / "last_model")
     tally = Tally.read(last / MANIFEST)
     trainable, total = count_parameters(trainer.model)
     Training(

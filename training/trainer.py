@@ -15,6 +15,7 @@ from transformers import PrinterCallback, Trainer
 
 from ..errors import TuneyardError, UserError
 from ..models.adapters import name_the_base
+from ..models.fast_linear import speed_up_linear_layers
 from ..models.micro_batches import Piece, cut, for_ranks
 from ..models.sharing import Sharing
 from ..store.files import PARTIAL, file_sizes, move_into_place, remove_folder
@@ -32,8 +33,12 @@ class StepTrainer(Trainer):
     so the gradient is the same however a step is cut and on however many processes.
     """
 
+    # Whether the last step's weights are saved too, as last_model/ beside model/.
+    saves_last_model = False
+
     def __init__(self, setup: TrainingSetup[Any], **options: Any) -> None:
         super().__init__(**options)
+        speed_up_linear_layers(self.model)
         self.setup = setup
         self.sharing: Sharing | None = None
         self.tally = Tally()

@@ -52,7 +52,7 @@ def _plain_text(columns: Columns, data: ChatDataSettings) -> Row:
     warning = None
     if others := columns.others("text"):
         warning = (
-            f"Only {columns.label('text')} is trained, as plain text; {', '.join(others[:5])} is not used. For a prompt "
+            f"Only {columns.label('text')} is trained, as text; {', '.join(others[:5])} is not used. For a prompt "
             f"and an answer, set data.columns: {{prompt: text, completion: {others[0]}}}."
         )
     elif data.system_prompt:

@@ -14,6 +14,7 @@ from ...errors import BadRow, TuneyardError, UserError
 from ...evaluation.metrics import load_metrics
 from ...evaluation.scoring import HeldOutRow, Scoring, mean_metrics, with_perplexity
 from ...models.devices import current_device
+from ...models.fast_linear import speed_up_linear_layers
 from ...models.memory import scoring_tokens
 from ...recipes import Recipe
 from ...store.files import value_hash
@@ -50,6 +51,8 @@ def _score(job: Job, recipe: Recipe, scored: ScoredModel, rows: list[dict[str, A
         model, processor = saved_model(own_recipe, owner.info().start.base, owner.model)
         before = Run(job.run_dir).scores(job.before)
 
+    speed_up_linear_layers(model)
+
     def progress(done: int, total: int) -> None:
         channel.progress(Progress(label=f"Scoring {scored.label}", done=done, total=total))
 
@@ -57,7 +60,9 @@ def _score(job: Job, recipe: Recipe, scored: ScoredModel, rows: list[dict[str, A
     budget = max(1, scoring_tokens(recipe) >> job.out_of_memory)
     earlier = {row.index: row for row in before.rows} if before else None
     with torch.no_grad():
-        results = method.score(Scoring(recipe, model, processor, mine, budget, progress, earlier)) if mine else []
+        results = (
+            method.score(Scoring(recipe, job.start, model, processor, mine, budget, progress, earlier)) if mine else []
+        )
     results = sorted(gather_object(results), key=lambda row: row.index)
     for row in results:
         row.group = f"{rows[row.index]['group']:016x}"

@@ -1,0 +1,37 @@
+"""Keeps the tests away from the user's Prefect profile and from the network, and offers what many of them need."""
+
+import os
+import socket
+import tempfile
+from pathlib import Path
+
+import pytest
+
+
+def _free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+# Before Prefect and the model libraries are imported. Nothing listens on the port until a test asks for `prefect_server`.
+_home = tempfile.TemporaryDirectory(prefix="tuneyard-tests-")
+os.environ.update(
+    PREFECT_HOME=_home.name,
+    PREFECT_API_URL=f"http://127.0.0.1:{_free_port()}/api",
+    WANDB_CONFIG_DIR=_home.name,
+    WANDB_CACHE_DIR=_home.name,
+    OMP_NUM_THREADS="1",
+    TOKENIZERS_PARALLELISM="false",
+)
+for name in ("PREFECT_API_KEY", "PREFECT_PROFILE", "WANDB_API_KEY", "WANDB_MODE"):
+    os.environ.pop(name, None)
+
+
+@pytest.fixture
+def shared_data():
+    """Public data sets that lie beside the checkout on the maintainers' machines."""
+    folder = Path(__file__).parents[2] / "shared" / "data"
+    if not folder.is_dir():
+        pytest.skip("../shared/data is absent")
+    return folder

@@ -1,0 +1,145 @@
+"""Fixtures for tests that run recipes."""
+
+import io
+import json
+import logging
+import os
+import subprocess
+import sys
+import time
+import urllib.request
+from contextlib import redirect_stderr, redirect_stdout
+from dataclasses import dataclass
+from importlib import import_module
+from urllib.parse import urlsplit
+
+import pytest
+import yaml
+
+
+@pytest.fixture(scope="session")
+def tiny_llama(tmp_path_factory):
+    from support.tiny import save_model
+
+    return save_model(tmp_path_factory.mktemp("models") / "tiny-llama")
+
+
+@pytest.fixture
+def sft_recipe(tmp_path, tiny_llama):
+    """sft_recipe(*overrides, rows=...) is a recipe for the tiny model, also saved as tmp_path/colours.yaml."""
+    from support.tiny import colour_rows, write_rows
+    from tuneyard.recipes import load_recipe
+
+    def make(*overrides, rows=None):
+        write_rows(tmp_path / "rows.jsonl", colour_rows(120) if rows is None else rows)
+        values = {
+            "output_dir": "runs",
+            "model": {"name": str(tiny_llama)},
+            "data": {"train": "rows.jsonl", "system_prompt": "You name colours.", "test_fraction": 0.2},
+            "train": {"batch_size": 8, "learning_rate": 0.01},
+        }
+        (tmp_path / "colours.yaml").write_text(yaml.safe_dump(values))
+        return load_recipe(tmp_path / "colours.yaml", overrides)
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def prefect_server(tmp_path_factory):
+    """A real `prefect server start` at PREFECT_API_URL."""
+    url = os.environ["PREFECT_API_URL"]
+    command = [
+        sys.executable,
+        "-m",
+        "prefect",
+        "server",
+        "start",
+        "--host",
+        "127.0.0.1",
+        "--port",
+        str(urlsplit(url).port),
+    ]
+    log = tmp_path_factory.mktemp("prefect") / "server.log"
+    with log.open("w") as output:
+        env = os.environ | {"PREFECT_SERVER_ANALYTICS_ENABLED": "false", "DO_NOT_TRACK": "1"}
+        server = subprocess.Popen(command, stdout=output, stderr=subprocess.STDOUT, env=env)
+    try:
+        for _ in range(600):
+            try:
+                urllib.request.urlopen(f"{url}/health", timeout=5).close()
+                break
+            except OSError:
+                assert server.poll() is None, log.read_text()
+                time.sleep(0.3)
+        yield url
+    finally:
+        server.terminate()
+        server.wait()
+
+
+@pytest.fixture
+def inline_steps(monkeypatch, prefect_server):
+    """Has flows run their heavy steps in this process, which saves the imports. Lists the steps that ran."""
+    from support.steps import Channel
+    from tuneyard.tasks import launcher
+
+    ran = []
+
+    def run_here(job, command, log, secrets):
+        ran.append(job.step)
+        with monkeypatch.context() as patch:
+            for name, value in secrets.items():
+                patch.setenv(name, value)
+            import_module(f"tuneyard.methods.steps.{job.step}").run(job, Channel())
+
+    monkeypatch.setattr(launcher, "_launch", run_here)
+    return ran
+
+
+@dataclass
+class Outcome:
+    code: int
+    out: str
+    err: str
+
+    @property
+    def json(self):
+        assert self.code == 0, self.err
+        return json.loads(self.out)
+
+    @property
+    def lines(self):
+        assert self.code == 0, self.err
+        return [json.loads(line) for line in self.out.splitlines()]
+
+
+@pytest.fixture
+def tuneyard(tmp_path, monkeypatch):
+    """tuneyard("check", "x.yaml") runs the command in this process, from tmp_path."""
+    from tuneyard.cli.main import main
+
+    monkeypatch.chdir(tmp_path)
+
+    def run(*arguments, stdin=""):
+        out, err = io.StringIO(), io.StringIO()
+        with (
+            monkeypatch.context() as patch,
+            redirect_stdout(out),
+            redirect_stderr(err),
+            pytest.raises(SystemExit) as end,
+        ):
+            patch.setattr(sys, "stdin", io.StringIO(stdin))
+            patch.setattr(os, "environ", os.environ.copy())
+            patch.setattr(logging.getLogger(), "handlers", [])
+            main([str(argument) for argument in arguments])
+        return Outcome(end.value.code, out.getvalue(), err.getvalue())
+
+    return run
+
+
+@pytest.fixture(autouse=True)
+def _plain_logging():
+    """A flow sends our log to Prefect from then on, where later tests' `caplog` would not find it."""
+    yield
+    ours = logging.getLogger("tuneyard")
+    ours.handlers, ours.propagate = [], True
