@@ -1,0 +1,116 @@
+"""Sets up the tokenizer of a masked LM, and turns a row into its tokens. Masks are drawn later, at each use."""
+
+import inspect
+import json
+from collections.abc import Callable, Iterator
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+from transformers import PreTrainedTokenizerBase
+
+from ...data.chat_tokens import decode, length_limit
+from ...data.rows import Encoded
+from ...errors import UnusableRow, UserError
+from ...models.tokenizers import fit_to_model, load_tokenizer
+from ...recipes import MLMRecipe
+from ...recipes.user_code import import_object
+from ...store.records import RowText, StartingModel
+from .. import Encoding
+from . import vocabulary
+from .architectures import longest_row
+from .masking import special_ids
+
+
+class MLMEncoder:
+    schema = pa.schema({"ids": pa.list_(pa.int32())})
+    forks = True
+
+    def __init__(self, recipe: MLMRecipe, tokenizer: Any) -> None:
+        self.tokenizer = tokenizer
+        self.special = special_ids(tokenizer)
+        self.max_length = length_limit(tokenizer, recipe.data.max_length)
+
+    def encode(self, content: dict[str, Any]) -> Encoded:
+        ids, cut = self.tokenizer.encode(content["text"], verbose=False), None
+        if len(ids) > self.max_length:
+            cut = f"it has {len(ids):,} tokens, past the limit of {self.max_length:,}"
+            ids = self.tokenizer.encode(content["text"], truncation=True, max_length=self.max_length)
+        maskable = sum(token not in self.special for token in ids)
+        if not maskable:
+            raise UnusableRow("nothing to mask", "all of its tokens are special or unknown to the tokenizer")
+        return Encoded({"ids": ids}, tokens=len(ids), trained_tokens=maskable, truncated=cut)
+
+    def show(self, record: dict[str, Any]) -> RowText:
+        """The trained spans are those that masks can fall on."""
+        runs = groupby(record["ids"], self.special.__contains__)
+        return RowText(
+            text=decode(self.tokenizer, record["ids"]),
+            trained=[decode(self.tokenizer, list(ids)) for special, ids in runs if not special],
+        )
+
+
+def build_tokenizer(
+    recipe: MLMRecipe, start: StartingModel, training_rows: Callable[[], Iterator[dict[str, Any]]]
+) -> tuple[Any, list[str]]:
+    def texts() -> Iterator[str]:
+        return (row["text"] for row in training_rows())
+
+    warnings = []
+    if code := _tokenizer_code(recipe):
+        tokenizer = _call_users_code(code, texts)
+    elif start.tokenizer.path:
+        tokenizer = load_tokenizer(start.tokenizer.path, recipe)
+    else:
+        tokenizer = _from_rows(recipe, texts)
+    if tokenizer.mask_token is None:
+        tokenizer.add_special_tokens({"mask_token": vocabulary.mask_token()})
+        warnings.append(f"The tokenizer has no mask token, so {vocabulary.MASK} is added.")
+    fit_to_model(tokenizer, recipe, start)
+    if limit := longest_row(start.base.path, recipe, tokenizer):
+        tokenizer.model_max_length = limit if recipe.from_scratch else min(limit, tokenizer.model_max_length)
+    return tokenizer, warnings
+
+
+def load_saved_tokenizer(folder: Path, recipe: MLMRecipe) -> Any:
+    code, file = _tokenizer_code(recipe), folder / "tokenizer_config.json"
+    saved_as = json.loads(file.read_bytes()).get("tokenizer_class", "") if code and file.is_file() else ""
+    if not isinstance(code, type) or saved_as.removesuffix("Fast") != code.__name__.removesuffix("Fast"):
+        return load_tokenizer(folder, recipe)
+    try:
+        return code.from_pretrained(folder)  # type: ignore[attr-defined]
+    except Exception as error:
+        raise UserError(
+            f"model.tokenizer: {code.__name__} cannot load what it saved ({type(error).__name__}: {error}). "
+            "It must work with save_pretrained and from_pretrained."
+        ) from error
+
+
+def _from_rows(recipe: MLMRecipe, texts: vocabulary.Texts) -> Any:
+    kind = recipe.model.tokenizer.kind
+    if kind == "molecules" or (kind == "auto" and vocabulary.are_molecules(texts)):
+        return vocabulary.molecule_tokenizer(texts)
+    size = recipe.model.config.get("vocab_size", vocabulary.TEXT_VOCABULARY)
+    if not isinstance(size, int) or size < 1:
+        raise UserError(f"model.config.vocab_size is {size!r}. Give a whole number, such as 8000.")
+    return vocabulary.text_tokenizer(texts, size)
+
+
+def _tokenizer_code(recipe: MLMRecipe) -> Any:
+    name = recipe.model.tokenizer.name or ""
+    return import_object(name, "model.tokenizer") if ":" in Path(name).name else None
+
+
+def _call_users_code(code: Any, texts: vocabulary.Texts) -> Any:
+    mend = "Called with no argument, or with the training rows as `texts`, it must give a transformers tokenizer."
+    try:
+        tokenizer = code(texts=texts()) if "texts" in inspect.signature(code).parameters else code()
+    except Exception as error:
+        raise UserError(f"model.tokenizer failed ({type(error).__name__}: {error}). {mend}") from error
+    if not isinstance(tokenizer, PreTrainedTokenizerBase):
+        raise UserError(f"model.tokenizer gave a {type(tokenizer).__name__}. {mend}")
+    return tokenizer
+
+
+ENCODING = Encoding(build_processor=build_tokenizer, load_processor=load_saved_tokenizer, encoder=MLMEncoder)

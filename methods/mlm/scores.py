@@ -1,0 +1,108 @@
+"""Scores a masked LM on each test row under fixed masks, and fills the masks of a user's prompts."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import cross_entropy
+
+from ...data.chat_tokens import decode
+from ...data.columns import Columns
+from ...errors import BadRow, UserError
+from ...evaluation.metrics import load_metrics
+from ...evaluation.scoring import Scoring
+from ...models.memory import scoring_tokens
+from ...models.micro_batches import Piece, cut
+from ...models.sharing import IGNORED
+from ...recipes import MLMRecipe
+from ...store.records import RowScore
+from .. import Prediction, Request
+from .forward import MaskedForward
+from .masking import MaskedRow, Masker, boundary_ids
+from .rows import text_columns
+
+_GUESSES = 5
+_MASK_SPELLINGS = ("[MASK]", "<mask>")
+
+
+def score(scoring: Scoring[MLMRecipe]) -> list[RowScore]:
+    tokenizer, metrics = scoring.processor, load_metrics(scoring.recipe.evaluate.metrics)
+    masker = Masker(tokenizer, scoring.recipe.masking)
+    rows = [masker.for_scoring(row.record["ids"]) for row in scoring.rows]
+    tokens = Counter(token for row in scoring.rows for token in row.record["ids"] if masker.is_ordinary[token])
+    commonest = tokens.most_common(1)[0][0]
+    scores = []
+    for place, logits in _logits_by_row(scoring.model, tokenizer, rows, scoring.micro_batch_tokens):
+        row, held_out = rows[place], scoring.rows[place]
+        labels, guesses = torch.from_numpy(row.labels[row.predicted]).to(logits.device), logits.argmax(dim=-1)
+        values = {
+            "loss": float(cross_entropy(logits, labels)),
+            "masked_accuracy": float((guesses == labels).double().mean()),
+            "commonest_token_accuracy": float((labels == commonest).double().mean()),
+        }
+        result = RowScore(index=held_out.index, values=values, weights=dict.fromkeys(values, float(len(labels))))
+        result.prompt = _text(tokenizer, row.inputs.tolist())
+        result.reference = reference = _text(tokenizer, held_out.record["ids"])
+        result.answer = answer = _filled(tokenizer, row, guesses)
+        for metric in metrics:
+            if (value := metric.score(answer, reference, held_out.content)) is not None:
+                result.values[metric.name] = value
+        scores.append(result)
+        if len(scores) % 100 == 0 or len(scores) == len(rows):
+            scoring.progress(len(scores), len(rows))
+    return scores
+
+
+@torch.no_grad()
+def fill_masks(recipe: MLMRecipe, model: Any, tokenizer: Any, request: Request) -> list[Prediction]:
+    if request.images:
+        raise UserError("A masked LM cannot see images. Leave out --image.")
+    rows = [_prompt_row(tokenizer, Columns(fields, request.mapping)) for fields in request.rows]
+    predictions = {}
+    for place, logits in _logits_by_row(model, tokenizer, rows, scoring_tokens(recipe)):
+        best = logits.softmax(dim=-1).topk(min(_GUESSES, logits.shape[-1]))
+        guesses = [
+            [{"token": decode(tokenizer, [token]), "probability": chance} for token, chance in zip(*pair, strict=True)]
+            for pair in zip(best.indices.tolist(), best.values.tolist(), strict=True)
+        ]
+        predictions[place] = Prediction(_filled(tokenizer, rows[place], best.indices[:, 0]), {"guesses": guesses})
+    return [predictions[place] for place in range(len(rows))]
+
+
+def _prompt_row(tokenizer: Any, columns: Columns) -> MaskedRow:
+    text = columns.text(next(iter(text_columns(columns)), "prompt" if columns.find("prompt") else "text")).strip()
+    for spelling in _MASK_SPELLINGS:
+        text = text.replace(spelling, tokenizer.mask_token)
+    ids = np.array(tokenizer.encode(text, verbose=False), dtype=np.int64)
+    if tokenizer.mask_token_id not in ids:
+        raise BadRow("no mask", f"it has no {tokenizer.mask_token} to fill. Put one in place of a token")
+    if len(ids) > tokenizer.model_max_length:
+        limit = tokenizer.model_max_length
+        raise BadRow("too long", f"it has {len(ids):,} tokens, and the model takes {limit:,}. Shorten it")
+    return MaskedRow(ids, np.where(ids == tokenizer.mask_token_id, ids, IGNORED))
+
+
+def _logits_by_row(model: Any, tokenizer: Any, rows: Sequence[MaskedRow], budget: int) -> Iterator[tuple[int, Tensor]]:
+    """Each row's place, and its logits at the predicted positions; the longest rows first."""
+    forward = MaskedForward(model, tokenizer)
+    pieces = [Piece([row.inputs], 1, place) for place, row in enumerate(rows)]
+    for batch in cut(pieces, budget, lambda length: False):
+        places = [piece.payload for piece in batch]
+        inputs = forward.collate([rows[place] for place in places])
+        logits = forward.logits(model, {name: value.to(model.device) for name, value in inputs.items()})
+        yield from zip(places, logits.split([int(rows[place].predicted.sum()) for place in places]), strict=True)
+
+
+def _filled(tokenizer: Any, row: MaskedRow, guesses: Tensor) -> str:
+    ids = row.inputs.copy()
+    ids[row.predicted] = guesses.tolist()
+    return _text(tokenizer, ids.tolist())
+
+
+def _text(tokenizer: Any, ids: list[int]) -> str:
+    """Without BOS and EOS, but with masks and unknown tokens in sight."""
+    ends = boundary_ids(tokenizer)
+    return decode(tokenizer, [token for token in ids if token not in ends])

@@ -1,0 +1,65 @@
+"""transformers' Trainer on whole steps of masked rows."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch.nn.functional import cross_entropy
+from transformers import TrainingArguments
+
+from ...evaluation.scoring import with_perplexity
+from ...models.micro_batches import Piece
+from ...models.sharing import IGNORED
+from ...recipes import MLMRecipe
+from ...recipes.mlm import RANGER21
+from ...training.arguments import trainer_options
+from ...training.setup import TrainingSetup
+from ...training.trainer import StepTrainer
+from .forward import MaskedForward
+from .masking import Masker
+
+
+class MLMTrainer(StepTrainer):
+    saves_last_model = True
+
+    def __init__(self, setup: TrainingSetup[MLMRecipe]) -> None:
+        self.uses_ranger = setup.recipe.train.optim == RANGER21
+        options = _ranger_trainer_options(setup) if self.uses_ranger else trainer_options(setup, TrainingArguments)
+        super().__init__(setup, data_collator=self.collate, **options)
+        self.masker = Masker(setup.processor, setup.recipe.masking)
+        self.masked_forward = MaskedForward(self.model, setup.processor)
+
+    def pieces(self, record: dict[str, Any], epoch: int | None) -> list[Piece]:
+        if epoch is None:
+            return [self.masker.for_scoring(record["ids"]).piece()]
+        return [self.masker.for_training(record["ids"], self.args.seed, epoch, record["index"]).piece()]
+
+    def collate(self, pieces: list[Piece]) -> dict[str, Any]:
+        return self.masked_forward.collate([piece.payload for piece in pieces])
+
+    def micro_batch_loss(self, model: Any, inputs: dict[str, Any]) -> torch.Tensor:
+        logits, labels = self.masked_forward.logits(model, inputs), inputs["labels"][inputs["labels"] != IGNORED]
+        count = max(len(labels), 1)
+        self.note("masked_accuracy", int((logits.argmax(dim=-1) == labels).sum()) / count)
+        return cross_entropy(logits, labels, reduction="sum") / count
+
+    def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
+        if "eval_loss" in logs:
+            logs["eval_perplexity"] = with_perplexity({"loss": logs["eval_loss"]})["perplexity"]
+        if "learning_rate" in logs and self.uses_ranger:
+            logs["learning_rate"] = self.optimizer.optimizer.current_lr
+        super().log(logs, start_time)
+
+
+def _ranger_trainer_options(setup: TrainingSetup[MLMRecipe]) -> dict[str, Any]:
+    """Ranger21 schedules its own rate, so the Trainer's stays constant."""
+    # Imported here, since the package loads matplotlib.
+    from .ranger import ResumableRanger21, ranger_options
+
+    recipe = setup.recipe.model_copy(deep=True)
+    train = recipe.train
+    train.weight_decay = train.optim_args.get("weight_decay", train.weight_decay)
+    train.optim, train.optim_args, train.lr_scheduler_type, train.warmup_steps = None, {}, "constant", 0
+    options = trainer_options(replace(setup, recipe=recipe), TrainingArguments)
+    optimizer = ResumableRanger21, ranger_options(setup.recipe, options["args"].max_steps)
+    return options | {"optimizer_cls_and_kwargs": optimizer}
