@@ -1,1 +1,1 @@
-"""Direct preference optimisation."""
+"""Direct preference optimisation on pairs of a chosen and a rejected answer."""

@@ -1,0 +1,117 @@
+"""Turns a pair into two token sequences that begin with the same prompt, and the spans that are compared."""
+
+from collections.abc import Callable, Iterator
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from ...data.chat_template import ChatTemplate
+from ...data.chat_tokens import (
+    TokenSequence,
+    dialogue_sequences,
+    length_limit,
+    prompt_too_long,
+    show_sequences,
+    text_sequence,
+)
+from ...data.rows import Encoded
+from ...errors import BadRow, UnusableRow
+from ...models.tokenizers import fit_to_model, load_tokenizer, set_up_chat
+from ...models.trie import common_length
+from ...recipes import DPORecipe
+from ...store.records import RowText, StartingModel
+from .. import Encoding
+
+SIDES = ("chosen", "rejected")
+
+_Side = tuple[TokenSequence, str | None]  # and what was cut
+
+
+class DPOEncoder:
+    # Each column holds the chosen sequence's value, then the rejected one's.
+    schema = pa.schema({"ids": pa.list_(pa.list_(pa.int32())), "spans": pa.list_(pa.list_(pa.list_(pa.int32())))})
+    forks = True
+
+    def __init__(self, recipe: DPORecipe, tokenizer: Any) -> None:
+        self.tokenizer = tokenizer
+        self.max_length = length_limit(tokenizer, recipe.data.max_length)
+
+    @cached_property
+    def template(self) -> ChatTemplate:
+        return ChatTemplate(self.tokenizer)
+
+    def encode(self, content: dict[str, Any]) -> Encoded:
+        sides = self._texts(content) if is_plain_text(content) else [self._dialogue(content, side) for side in SIDES]
+        (chosen, chosen_cut), (rejected, rejected_cut) = sides
+        cut = (chosen_cut and f"the chosen {chosen_cut}") or (rejected_cut and f"the rejected {rejected_cut}")
+        if chosen.ids == rejected.ids and cut:
+            raise UnusableRow(
+                "identical after truncation",
+                f"its answers differ only past {self.max_length:,} tokens. Raise data.max_length",
+            )
+        if chosen.ids == rejected.ids:
+            raise UnusableRow("identical answers", "its two answers come to the same tokens")
+        return Encoded(
+            {"ids": [chosen.ids, rejected.ids], "spans": [chosen.spans, rejected.spans]},
+            # Both answers are in memory together, behind one prompt.
+            tokens=len(chosen.ids) + len(rejected.ids) - len(prompt_ids(chosen)),
+            trained_tokens=chosen.trained_tokens + rejected.trained_tokens,
+            truncated=cut,
+        )
+
+    def show(self, record: dict[str, Any]) -> RowText:
+        return show_sequences(self.tokenizer, pair_of(record))
+
+    def _dialogue(self, content: dict[str, Any], side: str) -> _Side:
+        context = [turn | {"weight": 0} if turn["role"] == "assistant" else turn for turn in content["prompt"]]
+        turns = self.template.turns(context + content[side], content.get("tools"))
+        sequences, cut = dialogue_sequences(self.tokenizer, turns, self.max_length)
+        if len(sequences) > 1:
+            raise BadRow(
+                "refused by the chat template",
+                f'"{side}" has several answers, and the chat template rewrites the earlier ones, so no one sequence '
+                "holds them all. End it at its first answer, or set data.chat_template to chatml",
+            )
+        return sequences[0], cut
+
+    def _texts(self, content: dict[str, Any]) -> list[_Side]:
+        texts = [content["prompt"] + content[side] for side in SIDES]
+        sides = [text_sequence(self.tokenizer, text, self.max_length) for text in texts]
+        prompt = np.array(text_sequence(self.tokenizer, content["prompt"], 2**31)[0].ids)
+        start = max(1, min(common_length(prompt, np.array(sequence.ids)) for sequence, _ in sides))
+        if start >= self.max_length:
+            raise prompt_too_long(len(prompt), self.max_length)
+        if any(start >= len(sequence.ids) for sequence, _ in sides):
+            raise UnusableRow("no answer", "one of its texts ends with the words that both begin with")
+        return [
+            (TokenSequence(sequence.ids, [(start, len(sequence.ids))]), cut and cut.removeprefix("the "))
+            for sequence, cut in sides
+        ]
+
+
+def is_plain_text(content: dict[str, Any]) -> bool:
+    return isinstance(content["prompt"], str)
+
+
+def pair_of(record: dict[str, Any]) -> list[TokenSequence]:
+    """The chosen sequence and the rejected one."""
+    return [TokenSequence(ids, spans) for ids, spans in zip(record["ids"], record["spans"], strict=True)]
+
+
+def prompt_ids(sequence: TokenSequence) -> list[int]:
+    return sequence.ids[: sequence.spans[0][0]]
+
+
+def build_tokenizer(
+    recipe: DPORecipe, start: StartingModel, training_rows: Callable[[], Iterator[dict[str, Any]]]
+) -> tuple[Any, list[str]]:
+    assert start.tokenizer.path
+    tokenizer = load_tokenizer(start.tokenizer.path, recipe)
+    fit_to_model(tokenizer, recipe, start)
+    chat = recipe.data.chat_template or not all(map(is_plain_text, training_rows()))
+    return tokenizer, set_up_chat(tokenizer, recipe.data.chat_template) if chat else []
+
+
+ENCODING = Encoding(build_processor=build_tokenizer, load_processor=load_tokenizer, encoder=DPOEncoder)

@@ -1,0 +1,202 @@
+"""The frozen reference: loads it, and computes its log-probabilities once for each model and data set."""
+
+import gc
+import logging
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from accelerate.utils import broadcast_object_list, gather_object
+from numpy.typing import NDArray
+
+from ...errors import TuneyardError, UserError
+from ...evaluation.likelihood import Likelihood, likelihoods, prepare_for_scoring
+from ...models.adapters import load_adapter
+from ...models.devices import compute_dtype, current_device
+from ...models.fast_linear import speed_up_linear_layers
+from ...models.loading import weights_dtype
+from ...models.sharing import Sharing
+from ...models.sources import ADAPTER_CONFIG
+from ...models.tokenizers import load_tokenizer
+from ...recipes import DPORecipe
+from ...recipes.dpo import REFERENCE
+from ...recipes.user_code import code_identity
+from ...store.files import locked, new_folder, value_hash
+from ...store.records import ModelSource, Progress, StartingModel
+from ...store.runs import cache_folder
+from ...training.order import StepLoader
+from ...training.trainer import StepTrainer
+from ..assembly import base_model
+from .encoding import pair_of
+
+logger = logging.getLogger(__name__)
+
+Table = NDArray[np.float32]  # (rows read, 2): chosen and rejected, by a record's `index`; NaN where not computed
+Records = Sequence[dict[str, Any]]
+ScorePairs = Callable[[Records], list[tuple[Likelihood, Likelihood]]]
+
+_FILE = "log_probabilities.npy"
+_PAIRS_AT_ONCE = 128
+
+
+def pair_likelihoods(
+    model: Any,
+    sharing: Sharing,
+    records: Records,
+    budget: int,
+    progress: Callable[[int, int], None] = lambda done, total: None,
+) -> list[tuple[Likelihood, Likelihood]]:
+    sequences = [sequence for record in records for sequence in pair_of(record)]
+    results = likelihoods(model, sharing, sequences, budget, progress)
+    return list(zip(results[::2], results[1::2], strict=True))
+
+
+@contextmanager
+def named_reference(recipe: DPORecipe, start: StartingModel, tokenizer: Any, budget: int) -> Iterator[ScorePairs]:
+    """Scores pairs with `dpo.reference`, which is in memory only inside the block."""
+    _check_vocabulary(recipe, start, tokenizer)
+    base, adapter = _sources(start)
+    model = base_model(recipe, base.path, tokenizer)
+    model = (load_adapter(model, adapter.path) if adapter and adapter.path else model).eval()
+    speed_up_linear_layers(model)
+    sharing = prepare_for_scoring(model, recipe)
+    try:
+        yield lambda records: pair_likelihoods(model, sharing, records, budget)
+    finally:
+        # Its patched `forward` refers back to it, so only the collector frees it.
+        model = None
+        gc.collect()
+        torch.cuda.empty_cache()
+
+
+def reference_table(trainer: StepTrainer) -> Table:
+    """The reference's log-probabilities for every pair that the run will see. Every rank calls this before training."""
+    setup, main = trainer.setup, trainer.is_world_process_zero()
+    cached = cache_folder(setup.recipe) / "reference" / _cache_key(setup.recipe, setup.start, setup.data.key)
+    # The run keeps a copy, so that it resumes with the same numbers whatever has become of the cache.
+    own = setup.run.folder / "reference"
+    table = broadcast_object_list([_read([own, cached], setup.data.summary.rows_read) if main else None])[0]
+    missing = [_missing(rows, used, table) for rows, used in _rows_in_use(trainer)]
+    if count := sum(map(len, missing)):
+        logger.info(f"Computing the reference log-probabilities of {count:,} pairs.")
+        _compute(trainer, missing, table)
+    else:
+        logger.info("The reference log-probabilities are cached.")
+    if main:
+        for folder in (cached, own) if count else (own,):
+            _write(table, folder, cached.with_suffix(".lock"))
+    return table
+
+
+def _sources(start: StartingModel) -> tuple[ModelSource, ModelSource | None]:
+    """The reference's weights, and its adapter."""
+    named = start.others.get(REFERENCE)
+    if named is None:
+        return start.base, start.adapter
+    return (start.base, named) if named.path and (named.path / ADAPTER_CONFIG).is_file() else (named, None)
+
+
+def _check_vocabulary(recipe: DPORecipe, start: StartingModel, tokenizer: Any) -> None:
+    folder = start.others[REFERENCE].path
+    assert folder and start.tokenizer.path
+    if not any((folder / name).is_file() for name in ("config.json", ADAPTER_CONFIG)):
+        raise UserError(f"{REFERENCE}: {recipe.dpo.reference} holds no model. Name a model, an adapter or a run.")
+    if (folder / ADAPTER_CONFIG).is_file() and not any(folder.glob("tokenizer*")):
+        return
+    theirs = load_tokenizer(folder, recipe).get_vocab()
+    # Tokens that this recipe adds are added to the reference just as they are to the starting model.
+    if theirs != tokenizer.get_vocab() and theirs != load_tokenizer(start.tokenizer.path, recipe).get_vocab():
+        raise UserError(
+            f"{REFERENCE}: {recipe.dpo.reference} has another vocabulary than the model, so their log-probabilities "
+            "cannot be compared. Name a model with the same tokenizer."
+        )
+
+
+def _cache_key(recipe: DPORecipe, start: StartingModel, data_key: str) -> str:
+    settings = recipe.model
+    return value_hash(
+        data_key,
+        [source and source.commit for source in _sources(start)],
+        [settings.quantization, settings.quantization != "none" and recipe.lora.modules_to_save],
+        [str(weights_dtype(recipe)), str(compute_dtype(settings, current_device()))],
+        [settings.config, settings.class_ and code_identity(settings.class_)],
+        # Either of these may bring weights that start at random.
+        recipe.seed if settings.config or settings.class_ else None,
+    )
+
+
+def _rows_in_use(trainer: StepTrainer) -> Iterator[tuple[Any, list[int] | None]]:
+    """Each split, and the indices of its rows that are used where those are not all."""
+    setup = trainer.setup
+    steps = StepLoader(setup.train_rows.select_columns("index"), setup.recipe.train.batch_size, trainer.args.seed)
+    if trainer.args.max_steps < len(steps):
+        yield setup.train_rows, [record["index"] for step in islice(steps, trainer.args.max_steps) for record in step]
+    else:
+        yield setup.train_rows, None
+    if len(setup.validation_rows):
+        yield setup.validation_rows, None
+
+
+def _missing(rows: Any, used: list[int] | None, table: Table) -> Any:
+    indices = np.array(rows["index"][:])
+    wanted = np.isnan(table[indices, 0]) & (used is None or np.isin(indices, used))
+    return rows.select(np.flatnonzero(wanted), keep_in_memory=True)
+
+
+def _compute(trainer: StepTrainer, splits: list[Any], table: Table) -> None:
+    """Fill in the table, each rank taking its share of every block of rows."""
+    rank, ranks = trainer.args.process_index, trainer.args.world_size
+    done, total = 0, sum(map(len, splits))
+    with _reference_of(trainer) as score_pairs, trainer.accelerator.autocast():
+        began = time.monotonic()
+        for rows in splits:
+            for first in range(0, len(rows), _PAIRS_AT_ONCE * ranks):
+                trainer.setup.progress(Progress(label="Scoring the reference", done=done, total=total))
+                mine = range(first + rank, min(first + _PAIRS_AT_ONCE * ranks, len(rows)), ranks)
+                records = rows.__getitems__(list(mine)) if mine else []
+                results = [
+                    (record["index"], [side.log_probability for side in pair])
+                    for record, pair in zip(records, score_pairs(records), strict=True)
+                ]
+                for index, values in gather_object(results):
+                    if not np.isfinite(values).all():
+                        raise TuneyardError(
+                            "The reference model gave a log-probability that is NaN or infinite, so nothing is "
+                            "trained. In float16, try model.dtype: bfloat16 or float32."
+                        )
+                    table[index], done = values, done + 1
+        trainer.tally.train_seconds += time.monotonic() - began
+
+
+@contextmanager
+def _reference_of(trainer: StepTrainer) -> Iterator[ScorePairs]:
+    setup, sharing = trainer.setup, trainer.sharing
+    budget = setup.memory.micro_batch_tokens
+    if setup.recipe.dpo.reference:
+        with named_reference(setup.recipe, setup.start, setup.processor, budget) as score_pairs:
+            yield score_pairs
+    else:
+        # No step has been taken and no checkpoint loaded, so the policy is still the starting model.
+        assert sharing
+        yield lambda records: pair_likelihoods(trainer.model.eval(), sharing, records, budget)
+
+
+def _read(folders: list[Path], rows: int) -> Table:
+    for folder in folders:
+        try:
+            table = np.load(folder / _FILE)
+        except (OSError, ValueError, EOFError):
+            continue
+        if table.shape == (rows, 2):
+            return table
+    return np.full((rows, 2), np.nan, dtype=np.float32)
+
+
+def _write(table: Table, folder: Path, lock: Path) -> None:
+    with locked(lock, "the same reference"), new_folder(folder) as partial:
+        np.save(partial / _FILE, table)

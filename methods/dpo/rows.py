@@ -1,0 +1,142 @@
+"""Reads a preference pair in any common shape, as a prompt and the two ways in which it goes on."""
+
+import os
+import re
+from itertools import takewhile
+
+from ...data import dialogues
+from ...data.columns import Columns, is_empty
+from ...data.messages import Message, is_trained, read_messages
+from ...data.rows import Row, RowFormat
+from ...errors import BadRow, UnusableRow
+from ...recipes.chat import ChatDataSettings
+
+CHOSEN = ("chosen", "chosen_response", "response_chosen", "preferred")
+REJECTED = ("rejected", "rejected_response", "response_rejected", "dispreferred")
+
+_SPEAKER = re.compile(r"(?:\A\s*|\n\n)(Human|Assistant): ?")
+_MAPPING = "data.columns: {prompt: question, chosen: better, rejected: worse}"
+
+
+def read(columns: Columns, data: ChatDataSettings) -> list[Row]:
+    chosen, rejected = columns.find(*CHOSEN), columns.find(*REJECTED)
+    if not chosen and not rejected:
+        raise BadRow(
+            "unknown shape", f"its columns ({columns.listing}) are no preference pair. Name them, as in {_MAPPING}"
+        )
+    names = (chosen or "chosen", rejected or "rejected")
+    prompt = given_prompt(columns)
+    sides = [dialogues.read_answer(columns, name) if prompt else _whole_dialogue(columns, name) for name in names]
+    texts = all(len(side) == 1 and side[0]["role"] == "assistant" for side in sides)
+    if any(not isinstance(turn["content"], str) for turn in (*prompt, *sides[0], *sides[1])) or any(
+        map(columns.get, ("image", "images"))
+    ):
+        raise BadRow("not text", "it holds an image or other media, which a text model cannot see. Remove the row")
+    if sides[0] == sides[1]:
+        raise UnusableRow("identical answers", f"{' and '.join(map(columns.label, names))} are the same")
+    if texts and not prompt:
+        return [_plain_texts(sides[0][0]["content"], sides[1][0]["content"], columns, names, data)]
+    return [_dialogues(prompt, sides, columns, data)]
+
+
+def given_prompt(columns: Columns) -> list[Message]:
+    """The turns in a column of their own. There are none where the two answers carry their prompt."""
+    filled = [
+        name
+        for name in (columns.find(*dialogues.PROMPT), columns.find(*dialogues.MESSAGES))
+        if name and (name in columns.mapping or not is_empty(columns.get(name)))
+    ]
+    name = min(filled, key=lambda name: (name not in columns.mapping, name not in dialogues.MESSAGES), default=None)
+    if name in dialogues.MESSAGES:
+        return read_messages(columns.structure(name), columns.label(name))
+    return dialogues.read_prompt(columns) if name else []
+
+
+def _whole_dialogue(columns: Columns, name: str) -> list[Message]:
+    """An answer that carries its prompt may be a transcript in the style "Human: … Assistant: …"."""
+    value = columns.value(name)
+    before, *parts = _SPEAKER.split(value) if isinstance(value, str) else [value]
+    if before or len(parts) < 4:
+        return dialogues.read_answer(columns, name)
+    turns = [{"role": role, "content": text} for role, text in zip(parts[::2], parts[1::2], strict=True)]
+    return read_messages(turns, columns.label(name))
+
+
+def _dialogues(given: list[Message], sides: list[list[Message]], columns: Columns, data: ChatDataSettings) -> Row:
+    given = _as_context(given)
+    # Some data sets keep the chosen answer at the end of the dialogue too.
+    if given[-len(sides[0]) :] == _as_context(sides[0]) and len(given) > len(sides[0]):
+        given = given[: -len(sides[0])]
+    chosen, rejected = (dialogues.with_system(_joined(given, side), columns, data.system_prompt) for side in sides)
+    same = takewhile(lambda turns: turns[0] == turns[1], zip(_as_context(chosen), _as_context(rejected), strict=False))
+    prompt = [turn for turn, _ in same]
+    chosen, rejected = chosen[len(prompt) :], rejected[len(prompt) :]
+    if not chosen and not rejected:
+        raise UnusableRow("identical answers", "its two dialogues are the same")
+    if any(side and side[0]["role"] != "assistant" for side in (chosen, rejected)):
+        raise BadRow("different prompts", "its two dialogues part before an answer. Give both the same prompt")
+    if not all(side and is_trained(side[0]) for side in (chosen, rejected)):
+        raise BadRow("no answer", "one of its dialogues has no answer after the turns that they share. Add it")
+    if all(turn["role"] == "system" for turn in prompt):
+        raise BadRow("no prompt", f"its answers follow no prompt. Add one, or name its column, as in {_MAPPING}")
+    warning = None
+    if given and dialogues.first_user_turn(given) not in ("", *(turn["content"].strip() for turn in prompt)):
+        warning = "Some pairs are whole dialogues whose prompt column says something else. That column is not used."
+    elif not (is_trained(chosen[-1]) and is_trained(rejected[-1])):
+        warning = "Some dialogues go on after their last answer. They are compared up to that answer."
+    content = {"prompt": prompt, "chosen": _up_to_last_answer(chosen), "rejected": _up_to_last_answer(rejected)}
+    return Row(content | dialogues.tools_of(columns), dialogues.first_user_turn(prompt), warning)
+
+
+def _joined(prompt: list[Message], side: list[Message]) -> list[Message]:
+    """A side is the answer alone, the dialogue's next turns, or the whole dialogue with the prompt repeated."""
+    if not prompt or side[0]["role"] == "system":
+        return side
+    repeats = prompt[-1]["role"] == "user" or dialogues.first_user_turn(prompt) == dialogues.first_user_turn(side)
+    if side[0]["role"] == "user" and repeats:
+        return [turn for turn in prompt[:1] if turn["role"] == "system"] + side
+    return prompt + side
+
+
+def _as_context(turns: list[Message]) -> list[Message]:
+    return [{key: value for key, value in turn.items() if key != "weight"} for turn in turns]
+
+
+def _up_to_last_answer(turns: list[Message]) -> list[Message]:
+    return turns[: max(index for index, turn in enumerate(turns) if is_trained(turn)) + 1]
+
+
+def _plain_texts(chosen: str, rejected: str, columns: Columns, names: tuple[str, str], data: ChatDataSettings) -> Row:
+    """Two texts whose prompt is the whole words that they begin with."""
+    if empty := columns.find("prompt", "messages"):
+        columns.value(empty)
+    common = os.path.commonprefix([chosen + " ", rejected + " "])  # noqa: RUF071 (these are not paths)
+    # Scripts without spaces part at any character.
+    words = re.match(r"(?s).*(\S(?=\s)|[\u0e00-\u0eff\u3000-\u9fff])", common)
+    if words is None:
+        raise BadRow(
+            "no prompt",
+            f"it has no prompt column ({columns.listing}), and its answers share no beginning. "
+            f"Name the prompt's column, as in {_MAPPING}",
+        )
+    prompt, others, warning = words[0], columns.others(*names), None
+    if others:
+        warning = (
+            f"Some pairs have no prompt column, so the words that both texts begin with are the prompt; "
+            f"{', '.join(others[:5])} is not used. If one is the prompt, set data.columns: {{prompt: {others[0]}}}."
+        )
+    elif data.system_prompt:
+        warning = "Pairs of plain text are trained without data.system_prompt."
+    content = {"prompt": prompt, "chosen": chosen[len(prompt) :], "rejected": rejected[len(prompt) :]}
+    return Row(content, prompt.strip(), warning, guessed=bool(others))
+
+
+ROWS = RowFormat(
+    columns=("prompt", "chosen", "rejected", "messages", "input", "system", "tools", "history"),
+    read=read,
+    essential=("prompt", "chosen", "rejected"),
+    aliases=(
+        *(*CHOSEN, *REJECTED, *dialogues.MESSAGES, *dialogues.PROMPT),
+        *(*dialogues.CONTEXT, *dialogues.SYSTEM, *dialogues.TOOLS),
+    ),
+)
