@@ -1,13 +1,57 @@
 """The recipe for image+text SFT."""
 
-from typing import Literal
+from importlib.util import find_spec
+from typing import Any, Literal
 
 from pydantic import Field
 
-from .base import Recipe
+from .base import ModelSettings, Recipe
+from .chat import ChatDataSettings, GenerationSettings
+from .fields import NamesOrCode
+
+
+class VisionModelSettings(ModelSettings):
+    freeze_vision: bool = Field(
+        True, description="Train the language model alone. false also trains the vision tower and its projector."
+    )
+
+
+class ImageDataSettings(ChatDataSettings):
+    max_pixels: int = Field(
+        512 * 512,
+        ge=64 * 64,
+        description="The most pixels of an image that the model sees, which bounds its tokens. Larger images are "
+        "scaled down, in training and by the saved processor.",
+    )
+
+
+class ImageEvaluateSettings(GenerationSettings):
+    metrics: NamesOrCode = Field(
+        default_factory=lambda: ["exact_match"],
+        description="Metrics of generated answers: exact_match, valid_json, valid_svg, pixel_similarity, or your own "
+        "as module:function. With the svg extra, SVG answers always get the two SVG metrics. With an empty list, only "
+        "a few sample answers are generated.",
+    )
+    validation_rows: int = Field(
+        0, ge=0, le=256, description="Also generate answers for this many rows at each validation, and log the metrics."
+    )
+
+
+def can_render_svg() -> bool:
+    """Whether the `svg` extra is installed."""
+    return find_spec("resvg_py") is not None
 
 
 class VLMRecipe(Recipe):
-    """Image+text SFT."""
+    """Supervised fine-tuning of a vision-language model on images and text."""
+
+    fixed_metrics = ("loss", "perplexity", "token_accuracy")
+    optional_metrics = ("exact_match", "valid_json", "valid_svg", "pixel_similarity", "stop_rate")
 
     method: Literal["vlm"] = Field("vlm", description="The training method.")
+    model: VisionModelSettings = Field(description="The model to start from.")
+    data: ImageDataSettings = Field(description="The rows.")
+    evaluate: ImageEvaluateSettings = Field(default_factory=ImageEvaluateSettings, description="How models are scored.")
+
+    def scoring_identity(self) -> dict[str, Any]:
+        return super().scoring_identity() | {"renders_svg": can_render_svg()}

@@ -1,0 +1,59 @@
+"""Generates answers to prompts with images, for scoring, validation and `tuneyard predict`."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from accelerate.utils import send_to_device
+
+from ...data import dialogues
+from ...data.columns import Columns
+from ...errors import BadRow
+from ...evaluation.generation import Answer, generate_batch, prompt_batches
+from ...recipes import VLMRecipe
+from .. import Prediction, Request
+from ..chat_prediction import DEFAULT_NEW_TOKENS, asked_messages
+from .batches import Batcher
+from .encoding import ImageSequence, VLMEncoder
+from .rows import PLACEHOLDER, column_images, has_prompt, has_turns, place_images
+
+_BUDGET = 2048
+
+
+@torch.no_grad()
+def generate_answers(
+    model: Any,
+    batcher: Batcher,
+    prompts: Sequence[ImageSequence],
+    max_new_tokens: int,
+    budget: int,
+    progress: Callable[[int, int], None] = lambda done, total: None,
+) -> list[Answer]:
+    """What each prompt gives alone, less the space that some templates put before an answer."""
+    tokenizer, ids = batcher.processor.tokenizer, [prompt.ids for prompt in prompts]
+    answers: dict[int, Answer] = {}
+    for batch in prompt_batches(ids, max_new_tokens, 0, budget, tokenizer.model_max_length, model.device.type):
+        inputs = send_to_device(batcher.prompts([prompts[index] for index in batch]), model.device)
+        answers.update(zip(batch, generate_batch(model, tokenizer, inputs, max_new_tokens), strict=True))
+        progress(len(answers), len(prompts))
+    return [replace(answers[index], text=answers[index].text.removeprefix(" ")) for index in range(len(prompts))]
+
+
+def predict(recipe: VLMRecipe, model: Any, processor: Any, request: Request) -> list[Prediction]:
+    encoder, prompts = VLMEncoder(recipe, processor), []
+    for fields in request.rows:
+        columns = Columns(fields, request.mapping, request.folder)
+        given = [*map(str, request.images), *column_images(columns)]
+        asked = columns
+        if given and not has_turns(columns) and not has_prompt(columns):
+            system = columns.optional_text(*dialogues.SYSTEM)
+            asked = Columns({"prompt": PLACEHOLDER * len(given), "system": system}, {})
+        messages = asked_messages(asked, request, recipe.data.system_prompt)
+        messages, images = place_images(messages, given, request.folder)
+        prompts.append(encoder.prompt(messages, images, dialogues.tools_of(columns).get("tools")))
+        if (length := len(prompts[-1].ids)) >= processor.tokenizer.model_max_length:
+            raise BadRow("prompt too long", f"the prompt has {length:,} tokens, more than the model takes")
+    limit = request.max_new_tokens or DEFAULT_NEW_TOKENS
+    answers = generate_answers(model, Batcher(model, processor), prompts, limit, _BUDGET)
+    return [Prediction(answer.text, {"stopped": answer.stopped}) for answer in answers]

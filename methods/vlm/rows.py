@@ -1,0 +1,154 @@
+"""Reads an image+text row: a dialogue whose turns mark where each image goes, and the list of those images."""
+
+import json
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from ...data import dialogues
+from ...data.columns import Columns, is_empty
+from ...data.images import image_file, image_hash, locate_image
+from ...data.messages import Message, is_trained
+from ...data.rows import Row, RowFormat
+from ...errors import BadRow
+from ...recipes.chat import ChatDataSettings
+
+PLACEHOLDER = "<image>"
+IMAGE = ("image", "images", "image_path", "image_url", "file_name")
+ANSWER = (*dialogues.ANSWER, "svg", "caption", "text", "label")
+_IMAGE_PARTS = ("image", "image_url", "input_image")
+_OTHER_MEDIA = ("video", "videos", "audio", "audios")
+
+
+def read(columns: Columns, data: ChatDataSettings) -> list[Row]:
+    given = column_images(columns)
+    messages, images = place_images(_dialogue(columns, bool(given)), given, columns.folder)
+    first_turn = dialogues.first_user_turn(messages)
+    messages = dialogues.with_system(messages, columns, data.system_prompt)
+    answers = [index for index, message in enumerate(messages) if index and is_trained(message)]
+    if not answers:
+        raise BadRow("no answer", "it has no assistant turn that follows a prompt. Add the answer")
+    kept = messages[: answers[-1] + 1]
+    images = images[: count_images(kept)]
+    hashes = [image_hash(image) for image in images]
+    content = {"messages": kept, "images": images} | dialogues.tools_of(columns)
+    if "group" in columns.mapping:
+        # Scores are cached by the test rows' content and group, and the user's own group does not follow the files.
+        content["image_hashes"] = hashes
+    warning = None
+    if len(kept) < len(messages):
+        warning = "Some dialogues go on after their last answer. They are trained up to that answer."
+    unnamed = not images and not columns.find(*IMAGE) and not columns.find(*dialogues.MESSAGES)
+    if unnamed and (others := columns.others(*dialogues.ALIASES, *ANSWER, "history")):
+        warning = f"Some rows have no image. If {others[0]} holds it, set data.columns: {{image: {others[0]}}}."
+    return [Row(content, "\n".join([first_turn, *hashes]), warning)]
+
+
+def column_images(columns: Columns) -> list[Any]:
+    """The values of the row's image column, as the file holds them."""
+    for name in _OTHER_MEDIA:
+        if not is_empty(columns.get(name)):
+            raise BadRow("other media", f"{columns.label(name)} is filled, and only images are read. Remove it")
+    name = columns.find(*IMAGE)
+    if name is None:
+        return []
+    value = columns.get(name)
+    if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
+        with suppress(ValueError, RecursionError):  # a file's name may begin that way too
+            value = json.loads(value)
+    return [] if is_empty(value) else value if isinstance(value, list) else [value]
+
+
+def place_images(messages: list[Message], given: Sequence[Any], folder: Path | None) -> tuple[list[Message], list[str]]:
+    """The turns with a bare image part for each image, and the images' locations in that order.
+
+    `given` images fill the placeholders and bare parts. Where there are none, they open the first user turn.
+    """
+    turns = [list(_parts(message)) for message in messages]
+    slots = [part for parts in turns for part in parts if part["type"] == "image"]
+    empty = [slot for slot in slots if slot["source"] is None]
+    if given and not empty:
+        user = next((index for index, message in enumerate(messages) if message["role"] == "user"), None)
+        if user is None:
+            raise BadRow("no prompt", "it has no user turn to hold its image. Add one")
+        empty = [{"type": "image"} for _ in given]
+        turns[user][:0] = empty
+    if len(empty) != len(given):
+        raise BadRow(
+            "images and placeholders differ",
+            f"its turns have places for {len(empty)} images, but it names {len(given)}. Give one {PLACEHOLDER} for "
+            "each image, or none; if the image column has another name, set data.columns: {image: its_name}",
+        )
+    for slot, source in zip(empty, given, strict=True):
+        slot["source"] = source
+    images = [locate_image(part.pop("source"), folder) for parts in turns for part in parts if part["type"] == "image"]
+    placed = [
+        message | {"content": parts} if any(part["type"] == "image" for part in parts) else message
+        for message, parts in zip(messages, turns, strict=True)
+    ]
+    return placed, images
+
+
+def count_images(messages: Sequence[Message]) -> int:
+    contents = (message["content"] for message in messages if not isinstance(message["content"], str))
+    return sum(part["type"] == "image" for content in contents for part in content)
+
+
+def has_turns(columns: Columns) -> bool:
+    name = columns.find(*dialogues.MESSAGES)
+    mapped_pair = "prompt" in columns.mapping or "completion" in columns.mapping
+    return name in columns.mapping or not (mapped_pair or is_empty(columns.get(name)))
+
+
+def has_prompt(columns: Columns) -> bool:
+    name = columns.find(*dialogues.PROMPT)
+    return bool(name and columns.optional_text(name))
+
+
+def _dialogue(columns: Columns, has_images: bool) -> list[Message]:
+    if has_turns(columns):
+        return dialogues.read_dialogue(columns) or []
+    answer = columns.find(*ANSWER)
+    if answer is None or not (has_images or columns.find(*dialogues.PROMPT, *IMAGE)):
+        raise BadRow(
+            "unknown shape",
+            f"its columns ({columns.listing}) are no shape that we know. Say which is which, "
+            "as in data.columns: {image: photo, prompt: question, completion: answer}",
+        )
+    if has_prompt(columns):
+        return dialogues.read_prompt(columns) + dialogues.read_answer(columns, answer)
+    if not has_images:
+        raise BadRow("empty value", "it has neither an image nor a prompt. Fill one in")
+    return [{"role": "user", "content": ""}, *dialogues.read_answer(columns, answer)]
+
+
+def _parts(message: Message) -> Iterator[dict[str, Any]]:
+    content, is_answer = message["content"], message["role"] == "assistant"
+    for part in [{"type": "text", "text": content}] if isinstance(content, str) else content:
+        if part["type"] == "text":
+            for index, text in enumerate([part["text"]] if is_answer else part["text"].split(PLACEHOLDER)):
+                if index:
+                    yield {"type": "image", "source": None}
+                if text:
+                    yield {"type": "text", "text": text}
+        elif part["type"] not in _IMAGE_PARTS:
+            raise BadRow("other media", f'it has a "{part["type"][:40]}" part, and only images are read. Remove it')
+        elif is_answer:
+            raise BadRow("image in an answer", "an answer holds an image, and a model writes text only. Remove it")
+        else:
+            sources = (part.get(key) for key in ("image", "image_url", "url", "path"))
+            yield {"type": "image", "source": next(filter(None, sources), None)}
+
+
+def linked_files(content: dict[str, Any]) -> list[Path]:
+    return [file for file in map(image_file, content["images"]) if file]
+
+
+ROWS = RowFormat(
+    columns=("image", "images", *dialogues.COLUMNS),
+    read=read,
+    linked_files=linked_files,
+    essential=("image", "completion"),
+    aliases=(*dialogues.ALIASES, *IMAGE, *ANSWER),
+)

@@ -1,0 +1,92 @@
+"""Scores a vision-language model on each row: the loss of every answer, and what it generates for the last one."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+from ...data.chat_tokens import token_ids
+from ...data.images import load_image, thumbnail_uri
+from ...evaluation.answers import SAMPLES_WITHOUT_METRICS, add_answer, prompt_text
+from ...evaluation.generation import new_token_limit
+from ...evaluation.likelihood import Likelihood, batch_likelihoods, loss_score, prepare_for_scoring
+from ...evaluation.metrics import BUILT_IN, Metric, load_metrics
+from ...evaluation.scoring import Scoring
+from ...models.micro_batches import cut, sequence_piece
+from ...recipes import VLMRecipe
+from ...recipes.vlm import can_render_svg
+from ...store.records import RowScore
+from .answers import generate_answers
+from .batches import NO_SHARING, Batcher
+from .encoding import VLMEncoder, sequences_of
+from .svg import SVG_METRICS, render, require_renderer
+
+_ROWS_WITH_PICTURES = 500
+_PICTURES_IN_A_PROMPT = 4
+
+
+def score(scoring: Scoring[VLMRecipe]) -> list[RowScore]:
+    recipe, model, budget = scoring.recipe, scoring.model, scoring.micro_batch_tokens
+    sharing, batcher = prepare_for_scoring(model, recipe, NO_SHARING), Batcher(model, scoring.processor)
+    pieces = [
+        replace(sequence_piece(sequence), payload=(row.index, sequence))
+        for row in scoring.rows
+        for sequence in sequences_of(row.record)
+    ]
+    parts: dict[int, list[Likelihood]] = defaultdict(list)
+    for batch in cut(pieces, budget, sharing.covers):
+        indices, sequences = zip(*(piece.payload for piece in batch), strict=True)
+        for index, part in zip(indices, batch_likelihoods(model, batcher.labelled(sequences)), strict=True):
+            parts[index].append(part)
+        scoring.progress(len(parts), 2 * len(scoring.rows))
+    scores = [loss_score(row.index, parts[row.index]) for row in scoring.rows]
+    answered = [
+        (row.content, row_score)
+        for row, row_score in zip(scoring.rows, scores, strict=True)
+        if recipe.evaluate.metrics or row.index < SAMPLES_WITHOUT_METRICS
+    ]
+    add_answers(recipe, model, batcher, answered, budget, lambda done, total: scoring.progress(total + done, 2 * total))
+    for content, row_score in answered:
+        if row_score.index < _ROWS_WITH_PICTURES:
+            _add_pictures(row_score, content)
+    return scores
+
+
+def answer_metrics(recipe: VLMRecipe) -> list[Metric]:
+    """Those that the recipe names, and the SVG metrics, which pass over any row whose reference is not SVG."""
+    names = recipe.evaluate.metrics
+    require_renderer(names)
+    unasked = [name for name in SVG_METRICS if name not in names] if names and can_render_svg() else []
+    return load_metrics([*names, *unasked], {**BUILT_IN, **SVG_METRICS})
+
+
+def add_answers(
+    recipe: VLMRecipe,
+    model: Any,
+    batcher: Batcher,
+    rows: Sequence[tuple[dict[str, Any], RowScore]],
+    budget: int,
+    progress: Callable[[int, int], None] = lambda done, total: None,
+) -> None:
+    """Generate the last answer of each row's content, and add it and its metrics to the row's score."""
+    encoder, metrics = VLMEncoder(recipe, batcher.processor), answer_metrics(recipe)
+    prompts, asked = [], []
+    for content, row_score in rows:
+        messages, tools = content["messages"], content.get("tools")
+        prompt = encoder.prompt(messages[:-1], content["images"], tools)
+        if len(prompt.ids) < encoder.max_length:
+            prompts.append(prompt)
+            asked.append((content, row_score, encoder.template.turns(messages, tools)[-1].answer.removeprefix(" ")))
+    lengths = [min(len(token_ids(encoder.tokenizer, reference)) + 1, encoder.max_length) for *_, reference in asked]
+    limit = new_token_limit(lengths, recipe.evaluate.max_new_tokens)
+    answers = generate_answers(model, batcher, prompts, limit, budget, progress)
+    for (content, row_score, reference), answer in zip(asked, answers, strict=True):
+        row_score.prompt = prompt_text(content["messages"][:-1]) or None
+        add_answer(row_score, answer, reference, metrics, content)
+
+
+def _add_pictures(row_score: RowScore, content: dict[str, Any]) -> None:
+    row_score.prompt_images = [thumbnail_uri(load_image(at)) for at in content["images"][:_PICTURES_IN_A_PROMPT]]
+    if can_render_svg():
+        drawn = [render(text or "") for text in (row_score.reference, row_score.answer)]
+        row_score.reference_image, row_score.answer_image = (thumbnail_uri(one) if one else None for one in drawn)

@@ -1,0 +1,71 @@
+"""TRL's SFTTrainer on whole steps of rows with images."""
+
+import json
+import logging
+from typing import Any
+
+from accelerate.utils import gather_object
+from trl import SFTConfig, SFTTrainer
+
+from ...data.chat_tokens import show_sequences
+from ...evaluation.scoring import mean_metrics
+from ...models.micro_batches import Piece, sequence_piece
+from ...models.sharing import share_prefixes
+from ...recipes import VLMRecipe
+from ...recipes.vlm import can_render_svg
+from ...store.records import RowScore
+from ...training.arguments import trainer_options
+from ...training.setup import TrainingSetup
+from ...training.trainer import StepTrainer
+from .batches import NO_SHARING, Batcher
+from .encoding import sequences_of
+from .scores import add_answers
+from .svg import INSTALL, inert_svg, require_renderer
+from .vision import apply_freezing, trains_vision
+
+logger = logging.getLogger(__name__)
+
+
+def pieces_of(record: dict[str, Any]) -> list[Piece]:
+    return [sequence_piece(sequence) for sequence in sequences_of(record)]
+
+
+class VLMTrainer(StepTrainer, SFTTrainer):
+    def __init__(self, setup: TrainingSetup[VLMRecipe]) -> None:
+        _check_renderer(setup)
+        apply_freezing(setup.model, setup.recipe)
+        frozen = not trains_vision(setup.model)
+        options = trainer_options(
+            setup,
+            SFTConfig,
+            dataset_kwargs={"skip_prepare_dataset": True},
+            max_length=None,
+            # A micro-batch of text-only rows never reaches the tower.
+            ddp_find_unused_parameters=not frozen,
+        )
+        super().__init__(setup, data_collator=self.collate, **options)
+        self.sharing = share_prefixes(self.model, setup.recipe.compute.share_prefixes, NO_SHARING)
+        self.batcher = Batcher(self.model, setup.processor, reuse_features=frozen)
+
+    def pieces(self, record: dict[str, Any], epoch: int | None) -> list[Piece]:
+        return pieces_of(record)
+
+    def collate(self, pieces: list[Piece]) -> dict[str, Any]:
+        return self.batcher.labelled([piece.payload for piece in pieces])
+
+    def validation_metrics(self) -> dict[str, float]:
+        setup, count = self.setup, self.setup.recipe.evaluate.validation_rows
+        if not count:
+            return {}
+        rows = list(setup.data.sample("validation", count)["row"])[self.args.process_index :: self.args.world_size]
+        answered = [(json.loads(row), RowScore(index=index, values={})) for index, row in enumerate(rows)]
+        add_answers(setup.recipe, self.model, self.batcher, answered, setup.memory.micro_batch_tokens)
+        return mean_metrics(gather_object([score for _, score in answered]))
+
+
+def _check_renderer(setup: TrainingSetup[VLMRecipe]) -> None:
+    require_renderer(setup.recipe.evaluate.metrics)
+    tokenizer = setup.processor.tokenizer
+    answer = show_sequences(tokenizer, list(sequences_of(setup.train_rows[0]))).trained[-1]
+    if not can_render_svg() and inert_svg(answer.removesuffix(tokenizer.eos_token)):
+        logger.warning("The answers are SVG. To have them drawn and compared as pictures: %s", INSTALL)
