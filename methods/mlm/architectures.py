@@ -32,7 +32,8 @@ def load_masked_lm(folder: Path | None, recipe: MLMRecipe, tokenizer: Any) -> An
         if "Unrecognized configuration class" not in str(error):
             raise
         raise UserError(f"model.name: {recipe.model.name} is no masked LM. Name one such as BERT.") from None
-    grow_embeddings(model, len(tokenizer))
+    if len(tokenizer) > model.config.get_text_config().vocab_size:
+        grow_embeddings(model, len(tokenizer))
     return model
 
 

@@ -7,6 +7,7 @@ import torch
 from torch.nn.functional import cross_entropy
 from transformers import TrainingArguments
 
+from ...errors import UserError
 from ...evaluation.scoring import with_perplexity
 from ...models.micro_batches import Piece
 from ...models.sharing import IGNORED
@@ -23,6 +24,11 @@ class MLMTrainer(StepTrainer):
     saves_last_model = True
 
     def __init__(self, setup: TrainingSetup[MLMRecipe]) -> None:
+        if setup.memory.activation_checkpointing and not setup.model.supports_gradient_checkpointing:
+            raise UserError(
+                "This model cannot recompute its activations. Set compute.activation_checkpointing to false, "
+                "and lower data.max_length if memory is short."
+            )
         self.uses_ranger = setup.recipe.train.optim == RANGER21
         options = _ranger_trainer_options(setup) if self.uses_ranger else trainer_options(setup, TrainingArguments)
         super().__init__(setup, data_collator=self.collate, **options)
