@@ -1,0 +1,101 @@
+"""Makes the speech model: around a causal LM, from a saved one, from a tiny config, or from the user's own class."""
+
+import inspect
+import json
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedModel
+
+from ...errors import UserError
+from ...models.adapters import add_adapter
+from ...models.devices import current_device
+from ...models.duplex import SPEECH_MODULES, DuplexModel
+from ...models.loading import load_pretrained, model_class_of
+from ...models.vocabulary import grow_embeddings
+from ...recipes import SpeechRecipe
+from .tokenizer import TINY_POSITIONS, pad_id, speech_format
+
+INPUTS = ("input_values", "speaker_codecs", "speaker_codec_labels", "speaker_embs", "speaker_texts", "listener_texts")
+_TINY = {
+    "hidden_size": 128,
+    "intermediate_size": 256,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "max_position_embeddings": TINY_POSITIONS,
+    "bos_token_id": None,
+    "eos_token_id": None,
+}
+
+
+def load_model(folder: Path | None, recipe: SpeechRecipe, tokenizer: Any) -> Any:
+    model_class = _model_class(recipe)
+    if not issubclass(model_class, DuplexModel):
+        if folder is None:
+            raise UserError("model.class: only a subclass of DuplexModel can be tiny. Name its folder in model.name.")
+        model = load_pretrained(model_class, folder, recipe)
+        grow_embeddings(model, len(tokenizer))
+        return model
+    stored = speech_format(tokenizer)
+    sizes = {"codebooks": stored.codebooks, "codebook_size": stored.codebook_size, "voice_size": len(stored.voice)}
+    if folder and json.loads((folder / "config.json").read_bytes()).get("codebooks"):
+        model = load_pretrained(model_class, folder, recipe, SPEECH_MODULES)
+        for key, value in sizes.items():
+            if getattr(model.config, key) != value:
+                raise UserError(
+                    f"The model in {folder} has {key} {getattr(model.config, key)}, and the rows {value}. Leave out "
+                    "model.tokenizer and model.config, or start from a text model."
+                )
+    else:
+        text_model = load_pretrained(AutoModelForCausalLM, folder, recipe) if folder else _tiny(recipe, len(tokenizer))
+        model = model_class(model_class.config_class(**sizes), text_model)
+    grow_embeddings(model.language_model, len(tokenizer))
+    model.config.text_pad_id = pad_id(tokenizer)
+    model.config.loss_weights = recipe.train.loss_weights.by_head(stored.codebooks)
+    for name in SPEECH_MODULES:
+        # They are trained whole even beside an adapter, and in 16 bits small updates would round to nothing.
+        getattr(model, name).float()
+    return model
+
+
+def make_trainable(model: Any, recipe: SpeechRecipe, tokens: list[int]) -> Any:
+    if not recipe.lora.enabled:
+        return model
+    whole = [*recipe.lora.modules_to_save, *(SPEECH_MODULES if isinstance(model, DuplexModel) else ())]
+    return add_adapter(model, recipe, tokens, task_type=None, modules_to_save=whole or None)
+
+
+def can_converse(model: Any) -> bool:
+    """A user's own class may train without being able to run frame by frame; so may an LM without a KV cache."""
+    model = model.get_base_model() if hasattr(model, "get_base_model") else model
+    if not isinstance(model, DuplexModel):
+        return hasattr(model, "converse")
+    cached = "past_key_values" in inspect.signature(model.language_model.base_model.forward).parameters
+    return cached and _takes(type(model), (*set(INPUTS) - {"speaker_codec_labels"}, "past_key_values", "use_cache"))
+
+
+def _model_class(recipe: SpeechRecipe) -> Any:
+    model_class = model_class_of(recipe, DuplexModel)
+    if not (isinstance(model_class, type) and issubclass(model_class, PreTrainedModel) and _takes(model_class, INPUTS)):
+        raise UserError(f"model.class must be a PreTrainedModel whose forward takes {', '.join(INPUTS)}.")
+    return model_class
+
+
+def _takes(model_class: Any, names: tuple[str, ...]) -> bool:
+    try:
+        inspect.signature(model_class.forward).bind(None, **dict.fromkeys(names))
+    except TypeError:
+        return False
+    return True
+
+
+def _tiny(recipe: SpeechRecipe, tokens: int) -> Any:
+    if unknown := set(recipe.model.config) - set(LlamaConfig().to_dict()):
+        raise UserError(f"model.config: the tiny model has no setting {min(unknown)}. It takes those of LlamaConfig.")
+    try:
+        config = LlamaConfig(**(_TINY | recipe.model.config | {"vocab_size": tokens}))
+        model = AutoModelForCausalLM.from_config(config, attn_implementation=recipe.model.attention)
+    except Exception as error:  # transformers' checks raise types of huggingface_hub's, which share no other base
+        raise UserError(f"model.config: {' '.join(str(error).split())[:300]}") from error
+    return model if torch.get_default_device().type == "meta" else model.to(current_device())

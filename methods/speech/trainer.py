@@ -1,0 +1,67 @@
+"""transformers' Trainer on whole steps of dialogues, logging each head's loss."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from peft import PeftModel
+from transformers import TrainingArguments
+
+from ...errors import UserError
+from ...models.duplex import ADAPTED_CONFIG, DuplexConfig
+from ...models.micro_batches import Piece
+from ...recipes import SpeechRecipe
+from ...training.arguments import trainer_options
+from ...training.setup import TrainingSetup
+from ...training.trainer import StepTrainer
+from .streams import collate, pieces_of
+from .tokenizer import pad_id
+
+
+def head_names(codebooks: int) -> list[str]:
+    return ["user_text", "machine_text", *(f"codebook_{number}" for number in range(1, codebooks + 1))]
+
+
+def outputs_of(model: Any, inputs: dict[str, Any]) -> Mapping[str, Any]:
+    """The forward pass, whose result a user's own class may give as a mapping or as a tuple."""
+    output = model(**inputs)
+    if not isinstance(output, Mapping):
+        output = {"loss": output[0] if isinstance(output, tuple) else getattr(output, "loss", output)}
+    if not isinstance(output.get("loss"), torch.Tensor) or output["loss"].ndim:
+        raise UserError("model.class: forward must return `loss`, the mean over the batch's frames.")
+    return output
+
+
+class SpeechTrainer(StepTrainer):
+    def __init__(self, setup: TrainingSetup[SpeechRecipe]) -> None:
+        super().__init__(setup, **trainer_options(setup, TrainingArguments))
+
+    def pieces(self, record: dict[str, Any], epoch: int | None) -> list[Piece]:
+        return pieces_of(record)
+
+    def collate(self, pieces: list[Piece]) -> dict[str, Any]:
+        records = [piece.payload for piece in pieces]
+        return collate(records, pad_id(self.processing_class), self.setup.recipe.data.mute_user)
+
+    def micro_batch_loss(self, model: Any, inputs: dict[str, Any]) -> torch.Tensor:
+        output = outputs_of(model, inputs)
+        if (losses := output.get("head_losses")) is not None:
+            for name, loss in zip(head_names(len(losses) - 2), losses.tolist(), strict=True):
+                self.note(f"{name}_loss", loss)
+        return output["loss"]
+
+    def save_model(self, output_dir: str, *arguments: Any, **options: Any) -> None:
+        super().save_model(output_dir, *arguments, **options)
+        model = self.accelerator.unwrap_model(self.model)
+        if self.args.should_save and isinstance(model, PeftModel) and isinstance(model.config, DuplexConfig):
+            save_adapted_config(model.config, Path(output_dir))
+
+
+def save_adapted_config(config: DuplexConfig, folder: Path) -> None:
+    """Without the base's quantisation: as with any adapter, that is for whoever loads it to choose."""
+    values = config.to_dict()
+    for part in (values, values["text_config"]):
+        part.pop("quantization_config", None)
+        part.pop("_name_or_path", None)
+    type(config).from_dict(values).to_json_file(folder / ADAPTED_CONFIG)
