@@ -134,6 +134,11 @@ def _push(parser: argparse.ArgumentParser) -> None:
     _json(parser)
 
 
+def _promote(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("run", metavar="RUN", help="a run's folder or id")
+    _json(parser)
+
+
 COMMANDS: dict[str, tuple[Callable[[argparse.ArgumentParser], Any], str]] = {
     "init": (_init, "write a short commented recipe"),
     "rows": (_rows, "print a data file as it is read, as JSON Lines"),
@@ -141,5 +146,6 @@ COMMANDS: dict[str, tuple[Callable[[argparse.ArgumentParser], Any], str]] = {
     "run": (_run, "train, evaluate and release; running again resumes or reuses"),
     "predict": (_predict, "try a trained model"),
     "export": (_export, "merge an adapter into its base model"),
+    "promote": (_promote, "release a run that waits or was refused"),
     "push": (_push, "publish a released run to the Hub"),
 }

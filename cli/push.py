@@ -6,7 +6,7 @@ from ..errors import UserError
 from ..recipes.loading import with_overrides
 from ..store.files import locked
 from ..store.registry import Registry
-from .run_reference import require_run
+from .run_reference import require_result, require_run
 from .terminal import log_plainly, print_json, quiet_libraries
 
 
@@ -18,13 +18,11 @@ def command(arguments: Namespace) -> None:
             raise UserError(
                 f"{override.partition('=')[0]}: only hub settings can change here, as in hub.repo_id=you/model."
             )
-    recipe, result = with_overrides(run.recipe(), arguments.overrides), run.result()
+    recipe, result = with_overrides(run.recipe(), arguments.overrides), require_result(run)
     if not recipe.hub.repo_id:
         raise UserError("The run's recipe names no repository. Add hub.repo_id=you/model to the command.")
-    if result is None:
-        raise UserError(f"Run {run.id} has not been through the gate. Run its recipe again to finish it.")
     if not Registry.of(run.line).has_released(run.id):
-        raise UserError(f"Run {run.id} was not released, so it is not published. {result.gate.reason}")
+        raise UserError(f"Run {run.id} was not released, so it is not published. `tuneyard promote` overrules that.")
     from ..tasks.publishing import push, write_outcome
 
     log_plainly()

@@ -1,6 +1,7 @@
 """Finds the run that a command's RUN argument stands for."""
 
 from ..errors import UserError
+from ..store.records import RunResult
 from ..store.runs import Run, find_run
 
 
@@ -12,3 +13,10 @@ def require_run(reference: str) -> Run:
         )
     run.finished_training()
     return run
+
+
+def require_result(run: Run) -> RunResult:
+    result = run.result()
+    if result is None:
+        raise UserError(f"Run {run.id} has not been through the gate. Run its recipe again to finish it.")
+    return result

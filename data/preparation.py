@@ -184,8 +184,7 @@ def _write_splits(
                 writers[split].write_table(table)
                 counts[split] += len(table)
             lengths.extend(chunk.tables[TRAIN]["tokens"].to_pylist())
-            test_hash.update(chunk.tables[TEST]["order"].to_numpy().tobytes())
-            test_hash.update(chunk.tables[TEST]["group"].to_numpy().tobytes())
+            test_hash.update(np.column_stack([chunk.tables[TEST][name] for name in ("order", "group")]).tobytes())
             trained_tokens += chunk.trained_tokens
             progress(done, len(stage.chunks))
     rows = RowCounts(**dict(zip(SPLITS, counts, strict=True)))

@@ -54,8 +54,12 @@ def _text_rows(text: TextIO, name: str, columns: Collection[str]) -> Iterator[Fo
     if len(cells) > 1 and any(cell.strip() in columns for cell in cells):  # Excel saves a TSV as .txt
         yield from csv_rows(text, name, columns, "\t")
         return
+    smiles = name.lower().removesuffix(".gz").endswith(".smi")
     for number, line in numbered_lines(text):
         if line is None:
             yield number, row_limits.too_large()
-        elif line.strip(BLANK):
+        elif line.strip(BLANK) and not smiles:
             yield number, {"text": line.removesuffix("\n")}
+        elif line.strip(BLANK) and line.split()[0].lower() != "smiles":
+            # A molecule may be followed by its name, and the first line may be a header.
+            yield number, {"text": line.split()[0]}

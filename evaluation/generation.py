@@ -47,7 +47,7 @@ def generate(
         prefix = torch.tensor([prompts[0][:shared]], device=model.device)
         prefix_cache = _backbone(model)(input_ids=prefix, use_cache=True).cache
     answers: dict[int, Answer] = {}
-    for batch in _batches(prompts, max_new_tokens, shared, budget, tokenizer.model_max_length, model.device.type):
+    for batch in prompt_batches(prompts, max_new_tokens, shared, budget, tokenizer.model_max_length, model.device.type):
         inputs = _pad([prompts[index] for index in batch], shared, model.device)
         if prefix_cache is not None:
             inputs["cache"] = copy.deepcopy(prefix_cache)
@@ -89,7 +89,7 @@ def _common_prefix(prompts: Sequence[list[int]]) -> int:
     return length if length >= _SHORTEST_PREFIX_WORTH_SHARING else 0
 
 
-def _batches(
+def prompt_batches(
     prompts: Sequence[list[int]], new_tokens: int, shared: int, budget: int, context: int, device: str
 ) -> Iterator[list[int]]:
     order = sorted(range(len(prompts)), key=lambda index: -len(prompts[index]))

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
+from accelerate.utils import send_to_device
 from trl.trainer.utils import add_fused_lm_head
 
 from ..data.chat_tokens import TokenSequence
@@ -46,9 +47,9 @@ def likelihoods(
 
 
 @torch.no_grad()
-def batch_likelihoods(model: Any, inputs: dict[str, torch.Tensor]) -> list[Likelihood]:
+def batch_likelihoods(model: Any, inputs: dict[str, Any]) -> list[Likelihood]:
     """One for each row of a padded batch with labels."""
-    output = model(**{name: values.to(model.device) for name, values in inputs.items()}, fused_lm_head=True)
+    output = model(**send_to_device(inputs, model.device), fused_lm_head=True)
     sums = (values.sum(dim=1).tolist() for values in (output.log_probs, output.is_top1, output.label_mask))
     return [Likelihood(*row) for row in zip(*sums, strict=True)]
 

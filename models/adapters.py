@@ -37,6 +37,8 @@ def add_adapter(
                     name.rpartition(".")[2] for name, module in model.named_modules() if hasattr(module, "weight")
                 }
                 raise UserError(f'lora.{key}: the model has no "{wanted}". It has {", ".join(sorted(leaves))}.')
+    if any(name.endswith(tuple(lora.target_modules)) for name in _embedding_names(model)[1:]) and task_type:
+        raise UserError("lora.target_modules: the output head takes no adapter. Name it in lora.modules_to_save.")
     if lora.modules_to_save and _is_tied(model) and _saved_whole(model, lora.modules_to_save):
         # Otherwise one of the two would be trained alone, and a merged model could not hold the result.
         options["ensure_weight_tying"] = True

@@ -1,6 +1,7 @@
 """Loads pretrained weights with the recipe's precision, quantisation and attention."""
 
 import logging
+import re
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -74,6 +75,10 @@ def load_pretrained(model_class: Any, folder: Path, recipe: Recipe, unquantised:
     except Exception as error:
         if "allocate memory" in str(error):
             raise
+        if settings.attention and re.search("attention|attn", str(error), re.IGNORECASE):
+            raise UserError(
+                f"model.attention: {str(error).partition('. ')[0]}. Leave it out for the default."
+            ) from None
         raise cannot_load("the model", folder, error) from error
     if missing := sorted(report["missing_keys"]):
         logger.warning("%d weights are not in the model's files and start at random: %s", len(missing), missing[:3])

@@ -38,7 +38,8 @@ class MemoryPlan:
 def footprint(model: Any, recipe: Recipe) -> Footprint:
     config = model.config.get_text_config()
     trainable, total = (counts.total() for counts in count_parameters(model))
-    hidden, layers = config.hidden_size, config.num_hidden_layers
+    # A config of the user's own may call them otherwise.
+    hidden, layers = getattr(config, "hidden_size", 768), getattr(config, "num_hidden_layers", 12)
     inner = getattr(config, "intermediate_size", None) or 4 * hidden
     inner = max(inner) if isinstance(inner, list) else inner
     embeddings = config.vocab_size * hidden * (1 if getattr(config, "tie_word_embeddings", True) else 2)

@@ -45,8 +45,9 @@ def resolve_start(recipe: Recipe, token: str | None = None, weights: bool = True
         others={key: fetch(key, location) for key, location in recipe.other_models().items()},
         weight_bytes=sum(file.stat().st_size for file in _weight_files(base.path)) if base.path else 0,
     )
-    if adapter:
-        _check_adapter_base(recipe, start)
+    for key, source in {"model.adapter": adapter, **start.others}.items():
+        if source and source.path and (source is adapter or (source.path / ADAPTER_CONFIG).is_file()):
+            _check_adapter_base(key, source, recipe, start)
     return start
 
 
@@ -130,7 +131,7 @@ def adapter_config(adapter: ModelSource) -> dict[str, Any]:
 
 
 def _check_base(folder: Path, name: str) -> None:
-    if (folder / ADAPTER_CONFIG).is_file() and not (folder / "config.json").is_file():
+    if (folder / ADAPTER_CONFIG).is_file():
         raise UserError(f"model.name: {name} is an adapter. Put it in model.adapter, and its base model in model.name.")
     try:
         json.loads((folder / "config.json").read_bytes())
@@ -138,15 +139,14 @@ def _check_base(folder: Path, name: str) -> None:
         raise UserError(f"model.name: {name} has no readable config.json. Name a transformers model.") from None
 
 
-def _check_adapter_base(recipe: Recipe, start: StartingModel) -> None:
-    assert start.adapter and start.adapter.path
-    config = adapter_config(start.adapter)
+def _check_adapter_base(key: str, adapter: ModelSource, recipe: Recipe, start: StartingModel) -> None:
+    config = adapter_config(adapter)
     if config.get("peft_type") != "LORA":
-        raise UserError(f"model.adapter is a {config.get('peft_type')} adapter. Only LoRA can be trained further.")
+        raise UserError(f"{key} is a {config.get('peft_type')} adapter. Only LoRA is supported.")
     theirs = config.get("base_model_name_or_path")
     if not theirs or start.base.path is None:
         return
-    run = find_run(str(start.adapter.path))
+    run = find_run(str(adapter.path))
     if run and run.info().start.base.commit == start.base.commit:
         return
     cached = re.search(r"models--([^/]+)/snapshots/", theirs)
@@ -160,13 +160,13 @@ def _check_adapter_base(recipe: Recipe, start: StartingModel) -> None:
         same = Path(theirs).name.lower() == Path(recipe.model.name).name.lower()
     if not same:
         raise UserError(
-            f"model.adapter was trained on {theirs}, but model.name is {recipe.model.name}. Set model.name to its "
+            f"{key} was trained on {theirs}, but model.name is {recipe.model.name}. Set model.name to its "
             f"base; if they are the same model, change base_model_name_or_path in its {ADAPTER_CONFIG}."
         )
     commit = config.get("revision") or ""
     moved_on = re.fullmatch(r"[0-9a-f]{40}", commit) and commit != start.base.commit
     if start.base.hub_id and moved_on and not recipe.model.revision:
-        raise UserError(f"model.adapter was trained on another commit of {theirs}. Set model.revision: {commit}.")
+        raise UserError(f"{key} was trained on another commit of {theirs}. Set model.revision: {commit}.")
 
 
 def _has_tokenizer(source: ModelSource) -> bool:

@@ -31,7 +31,12 @@ def untrained_tokens(model: Any, processor: Any, base_processor: Any) -> list[in
         used[tokenizer.eos_token] = tokenizer.eos_token_id
     known = (base.bos_token, base.eos_token)
     unseen = {index for text, index in used.items() if text not in base_template and text not in known}
-    return sorted(new | unseen | _blank_rows(model.get_input_embeddings().weight, sorted(set(used.values()) - new)))
+    blank = _blank_rows(model.get_input_embeddings().weight, sorted(set(used.values()) - new))
+    head, end = model.get_output_embeddings(), tokenizer.eos_token_id
+    # A model that never reads its end token leaves that input row blank, and may still have learned to write it.
+    if head is not None and end in blank and not _blank_rows(head.weight, [end]):
+        blank.discard(end)
+    return sorted(new | unseen | blank)
 
 
 def _blank_rows(weight: torch.Tensor, candidates: list[int]) -> set[int]:

@@ -145,8 +145,12 @@ def require_privacy(info: hf.ModelInfo, settings: HubSettings) -> hf.ModelInfo:
 def public_files(folder: Path) -> dict[str, Path | bytes]:
     """What is published of a model or checkpoint, by name. A config that names a local path is rewritten in memory."""
     files: dict[str, Path | bytes] = {}
+    # An adapter's folder may hold its base model too, which the Hub's loaders would not use.
+    base_files = ("config.json", "model*.safetensors*") if (folder / "adapter_config.json").is_file() else ()
     for path in sorted(folder.rglob("*")):
         name = path.relative_to(folder).as_posix()
+        if _matches(name, base_files):
+            continue
         # The pickled arguments and the card that PEFT generates both hold local paths, and no loader reads them.
         if path.is_file() and "/." not in f"/{name}" and path.name not in ("training_args.bin", "README.md"):
             files[name] = _public_config(path) if path.name.endswith(("config.json", "trainer_state.json")) else path

@@ -15,7 +15,8 @@ from .summary import RunSummary
 class _Task(NamedTuple):
     pipeline_tag: str
     model_class: str
-    processor_class: str | None
+    processor_class: str
+    module: str = "transformers"  # a class of ours loads an adapter by itself
 
 
 _TASKS = {
@@ -23,7 +24,7 @@ _TASKS = {
     "dpo": _Task("text-generation", "AutoModelForCausalLM", "AutoTokenizer"),
     "vlm": _Task("image-text-to-text", "AutoModelForImageTextToText", "AutoProcessor"),
     "mlm": _Task("fill-mask", "AutoModelForMaskedLM", "AutoTokenizer"),
-    "speech": _Task("audio-to-audio", "AutoModel", None),
+    "speech": _Task("audio-to-audio", "DuplexModel", "AutoTokenizer", "tuneyard.models.duplex"),
 }
 _PRIVATE_SETTINGS = {"output_dir": True, "compute": {"env"}, "hub": {"token_block"}, "wandb": {"key_block"}}
 # Text for the model, which may begin with a slash without being a path.
@@ -37,10 +38,13 @@ def model_card(summary: RunSummary, merged: bool, repo_id: str | None = None) ->
     recipe = summary.recipe
     adapter = recipe.lora.enabled and not merged
     kind = "A LoRA adapter for" if adapter else "A fine-tuned version of"
+    base = summary.start.base
+    name = escape(_name(base, recipe.model.name))
+    origin = f"{kind} {name}, trained" if base.path or base.hub_id else "Trained from scratch"
     sections = [
         f"---\n{_yaml(_front_matter(summary, adapter))}---",
         f"# {escape(recipe.line)}",
-        f"{kind} {escape(_name(summary.start.base, recipe.model.name))}, trained with Tuneyard ({recipe.method}).",
+        f"{origin} with Tuneyard ({recipe.method}).",
         "## Results",
         *_results(summary),
         "## Use",
@@ -77,7 +81,9 @@ def _results(summary: RunSummary) -> list[str]:
 
 def _facts(summary: RunSummary) -> dict[str, str]:
     recipe, training, rows, start = summary.recipe, summary.training, summary.result.rows, summary.start
-    facts = {"Run": summary.result.run_id, "Base model": _pinned(start.base, recipe.model.name)}
+    facts = {"Run": summary.result.run_id}
+    if start.base.path or start.base.hub_id:
+        facts["Base model"] = _pinned(start.base, recipe.model.name)
     if start.adapter:
         facts["Starting adapter"] = _pinned(start.adapter, recipe.model.adapter or "")
     return facts | {
@@ -92,14 +98,21 @@ def _facts(summary: RunSummary) -> dict[str, str]:
 
 def _loading_code(summary: RunSummary, adapter: bool, repo_id: str) -> str:
     settings, base = summary.recipe.model, summary.start.base
-    _, model_class, processor_class = _TASKS[summary.recipe.method]
+    _, model_class, processor_class, module = _TASKS[summary.recipe.method]
     repo = json.dumps(repo_id)
-    trust = ", trust_remote_code=True" if settings.trust_remote_code else ""
+    ships_code = module == "transformers" and any(name.endswith(".py") for name in summary.training.files)
+    trust = ", trust_remote_code=True" if settings.trust_remote_code or ships_code else ""
+    adapter = adapter and module == "transformers"
     lines = ["from peft import PeftModel"] if adapter else []
-    lines += [f"from transformers import {', '.join(filter(None, [model_class, processor_class]))}", ""]
-    if processor_class:
-        variable = processor_class.removeprefix("Auto").lower()
-        lines.append(f"{variable} = {processor_class}.from_pretrained({repo}{trust})")
+    # The base is stored beside an adapter that has stop tokens or a vocabulary of its own.
+    departs = adapter and "config.json" in summary.training.files
+    lines.append(f"from transformers import {processor_class}{', GenerationConfig' if departs else ''}")
+    variable = processor_class.removeprefix("Auto").lower()
+    lines += [
+        f"from {module} import {model_class}",
+        "",
+        f"{variable} = {processor_class}.from_pretrained({repo}{trust})",
+    ]
     if settings.class_:
         lines.append(f"# Trained as {json.dumps(_public(settings.class_))}: use that class in place of {model_class}.")
     if not adapter:
@@ -108,7 +121,9 @@ def _loading_code(summary: RunSummary, adapter: bool, repo_id: str) -> str:
     if not base.hub_id:
         lines.append("# The base model was a local folder: give the path of your copy.")
     lines.append(f"base = {model_class}.from_pretrained({json.dumps(_name(base, settings.name))}{revision}{trust})")
-    if processor_class and (settings.tokenizer.special_tokens or settings.tokenizer.name):
+    if departs:
+        lines.append(f"base.generation_config = GenerationConfig.from_pretrained({repo})")
+    if departs or settings.tokenizer.special_tokens or settings.tokenizer.name:
         tokenizer = "tokenizer" if variable == "tokenizer" else f"{variable}.tokenizer"
         lines.append(f"base.resize_token_embeddings(max(len({tokenizer}), base.get_input_embeddings().num_embeddings))")
     return "\n".join([*lines, f"model = PeftModel.from_pretrained(base, {repo})", ""])

@@ -117,6 +117,9 @@ def run_identity(recipe: Recipe, start: StartingModel, data_key: str) -> dict[st
     for section, key in (("model", "class"), ("train", "optim")):
         if key in settings[section]:
             settings[section][key] = code_identity(settings[section][key])
+    for section, _, key in (key.partition(".") for key in recipe.other_models()):
+        settings.get(section, {}).pop(key, None)
+    settings = {key: value for key, value in settings.items() if value != {}}
     sources = {"base": start.base, "adapter": start.adapter, **start.others}
     commits = {name: source.commit for name, source in sources.items() if source}
     return settings | {"method": recipe.method, "data": data_key, "commits": commits}

@@ -8,6 +8,7 @@ from pathlib import Path
 from ..errors import Interrupted, UserError
 from ..models.adapters import count_parameters
 from ..models.devices import compute_dtype, describe_hardware
+from ..models.embedded_base import embed_base_if_needed
 from ..models.sharing import describe_sharing
 from ..store.files import file_sizes, folder_hash
 from ..store.records import Training
@@ -88,7 +89,10 @@ def _save_model(trainer: StepTrainer, history: History, resumed_from: int | None
                 f"Step {best} had the lowest validation loss, but its checkpoint is gone. The last is kept."
             )
             kept = last
+    (run.folder / "training.json").unlink(missing_ok=True)
     checkpoints.save_as_model(kept, run.model)
+    model_hash = folder_hash(run.model)
+    warnings += embed_base_if_needed(run.model, trainer.setup.start.base, trainer.model)
     if trainer.saves_last_model:
         checkpoints.save_as_model(last, run.folder / "last_model")
     tally = Tally.read(last / MANIFEST)
@@ -107,7 +111,7 @@ def _save_model(trainer: StepTrainer, history: History, resumed_from: int | None
         hardware=_hardware(trainer),
         versions={name: version(name) for name in _LIBRARIES},
         files=file_sizes(run.model),
-        model_hash=folder_hash(run.model),
+        model_hash=model_hash,
         warnings=warnings,
     ).write(run.folder / "training.json")
 

@@ -154,7 +154,8 @@ def test_a_long_cell_is_read(read):
 
 
 def test_a_text_file_has_a_row_a_line(read):
-    assert read("a.smi", " CCO \n\nc1ccccc1\u2028x") == [(1, {"text": " CCO "}), (3, {"text": "c1ccccc1\u2028x"})]
+    assert read("a.smi", "SMILES name\nCCO ethanol\nC\n") == [(2, {"text": "CCO"}), (3, {"text": "C"})]
+    assert read("a.txt", " CCO \n\nc1ccccc1\u2028x") == [(1, {"text": " CCO "}), (3, {"text": "c1ccccc1\u2028x"})]
 
 
 def test_a_field_may_change_type_or_appear_late_and_rows_gain_no_keys(read):

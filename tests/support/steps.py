@@ -88,7 +88,8 @@ def prepare(recipe, fresh=False):
 def weights_in(folder):
     from safetensors.torch import load_file
 
-    weights = {name: value for file in folder.glob("*.safetensors") for name, value in load_file(file).items()}
+    files = list(folder.glob("adapter_model.safetensors")) or folder.glob("*.safetensors")
+    weights = {name: value for file in files for name, value in load_file(file).items()}
     assert weights
     return weights
 

@@ -1,0 +1,83 @@
+import numpy as np
+import pytest
+
+from tuneyard.errors import UserError
+from tuneyard.evaluation.gate import judge
+from tuneyard.evaluation.metrics import exact_match, load_metrics, valid_json
+from tuneyard.recipes.base import GateSettings
+from tuneyard.store.records import RowScore, Scores
+
+LOSS = GateSettings()
+
+
+def scores(values, metric="loss", weights=None, vocabulary="v", groups=None):
+    rows = [
+        RowScore(
+            index=index,
+            group=str(groups[index] if groups else index),
+            values={metric: value},
+            weights={metric: weights[index] if weights else 1} if metric == "loss" else {},
+        )
+        for index, value in enumerate(values)
+    ]
+    return Scores(metrics={}, lower_is_better=["loss"], vocabulary=vocabulary, rows=rows)
+
+
+def test_a_small_but_steady_loss_is_refused_because_rows_are_paired():
+    base = np.random.default_rng(0).uniform(1, 5, 40)
+    verdict = judge(LOSS, scores(base + 0.01), scores(base))
+    assert (verdict.verdict, verdict.gain) == ("refused", pytest.approx(-0.01))
+    assert judge(LOSS, scores(base - 0.01), scores(base)).passed
+    assert judge(LOSS, scores(base), scores(base)).passed
+
+
+def test_the_interval_is_the_textbook_one_and_equal_models_are_rarely_refused():
+    random = np.random.default_rng(1)
+    noise = random.normal(0, 1, 400)
+    low, high = judge(LOSS, scores(noise), scores(np.zeros(400))).interval
+    assert (high - low) / 2 == pytest.approx(1.96 * noise.std() / 20, rel=0.08)
+    refusals = sum(not judge(LOSS, scores(random.normal(0, 1, 40)), scores(np.zeros(40))).passed for _ in range(100))
+    assert refusals <= 8
+
+
+def test_a_higher_accuracy_is_the_better_side():
+    right, wrong = scores([1] * 20, "exact_match"), scores([1, 0] * 10, "exact_match")
+    settings = GateSettings(metric="exact_match")
+    assert (judge(settings, right, wrong).verdict, judge(settings, wrong, right).verdict) == ("passed", "refused")
+
+
+def test_the_compared_loss_is_the_mean_over_tokens():
+    weights = [90] + [1] * 10
+    assert judge(
+        LOSS, scores([1] + [3] * 10, weights=weights), scores([2] * 11, weights=weights)
+    ).value == pytest.approx(1.2)
+
+
+@pytest.mark.parametrize(
+    ("candidate", "left_out"),
+    [
+        (scores([9] * 5), ()),
+        (None, ()),
+        (scores([9] * 20, groups=[0, 1] * 10), ()),
+        (scores([9] * 20), [str(group) for group in range(15)]),
+        (scores([9] * 20, vocabulary="another"), ()),
+    ],
+    ids=["few rows", "no rows", "few groups", "trained rows", "another tokenizer"],
+)
+def test_without_a_fair_comparison_a_first_release_passes_unjudged_and_a_later_one_waits(candidate, left_out):
+    first = judge(LOSS, candidate, scores([1] * 20), trained_groups=left_out)
+    later = judge(LOSS, candidate, scores([1] * 20), "abc123", left_out)
+    assert [(verdict.verdict, verdict.judged) for verdict in (first, later)] == [("passed", False), ("waiting", False)]
+
+
+def test_the_built_in_metrics():
+    assert [exact_match(text, "blue") for text in (" blue\n", "Blue", "blue.")] == [True, False, False]
+    assert [valid_json(text, "") for text in ('{"a": 1}', "{'a': 1}", "NaN", "")] == [True, False, False, False]
+
+
+def test_a_users_metric_gets_the_row_if_it_asks_and_its_failure_is_named(tmp_path):
+    (tmp_path / "own_metrics.py").write_text("def share(prediction, reference, row): return row['n'] / len(prediction)")
+    (metric,) = load_metrics([f"{tmp_path}/own_metrics.py:share"])
+    assert metric.score("four", "", {"n": 1}) == 0.25
+    with pytest.raises(UserError, match="share failed on the answer '' .ZeroDivisionError"):
+        metric.score("", "", {"n": 1})

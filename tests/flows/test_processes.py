@@ -1,0 +1,68 @@
+"""The flow script as a user starts it: real subprocesses, under `accelerate launch`."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+
+from support.steps import prepare, relative_error, weights_in
+
+SCRIPT = Path(__file__).parents[2] / "flows" / "sft_flow.py"
+
+
+def start(folder, *arguments, env=None):
+    command = [sys.executable, SCRIPT, "colours.yaml", "--json", *arguments]
+    return subprocess.Popen(command, cwd=folder, env=env, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
+
+
+def wait_for(condition, process):
+    deadline = time.monotonic() + 300
+    while not condition():
+        assert process.poll() is None, process.communicate()
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+
+
+def still_running(processes):
+    _, alive = psutil.wait_procs(processes, timeout=20)
+    return [process for process in alive if process.status() != psutil.STATUS_ZOMBIE]
+
+
+def test_ctrl_c_saves_a_kill_leaves_no_process_and_the_run_ends_as_if_undisturbed(sft_recipe, tmp_path, prefect_server):
+    settings = ("train.max_steps=300", "train.eval_steps=30", "train.save_total_limit=20", "evaluate.metrics=[]")
+    straight = prepare(sft_recipe(*settings, "name=straight"))
+    straight.train()
+
+    def saved():
+        return sorted(int(path.name[11:]) for path in tmp_path.glob("runs/colours/*/checkpoints/checkpoint-*"))
+
+    flow = start(tmp_path, *settings)
+    wait_for(saved, flow)
+    family = psutil.Process(flow.pid).children(recursive=True)
+    assert any("accelerate.commands.launch" in member.cmdline() for member in family)
+    flow.send_signal(signal.SIGINT)
+    _, errors = flow.communicate()
+    assert (flow.returncode, "Traceback" in errors, still_running(family)) == (130, False, [])
+    assert "which is saved" in next(tmp_path.glob("runs/colours/*/train.log")).read_text()
+
+    earlier = saved()
+    flow = start(tmp_path, *settings)
+    wait_for(lambda: saved() != earlier, flow)
+    family = psutil.Process(flow.pid).children(recursive=True)
+    flow.kill()
+    flow.communicate()
+    assert still_running(family) == []
+
+    # With no server configured, as on a fresh machine.
+    env = {name: value for name, value in os.environ.items() if name != "PREFECT_API_URL"}
+    last = saved()[-1]
+    output, errors = start(tmp_path, *settings, env=env | {"PREFECT_HOME": str(tmp_path / "prefect")}).communicate()
+    result = json.loads(output)
+    assert (result["resumed_from_step"], result["steps"], result["released"]) == (last, 300, True)
+    assert "Parameters on" in errors
+    assert relative_error(weights_in(Path(result["model_dir"])), straight.weights()) == 0

@@ -1,0 +1,43 @@
+import numpy as np
+import pytest
+
+from tuneyard.models.micro_batches import Piece, cut, for_ranks
+from tuneyard.models.trie import build_trie, count_nodes
+
+
+def random_rows(seed):
+    random = np.random.default_rng(seed)
+    return [random.integers(0, 3, random.integers(1, 9)) for _ in range(random.integers(1, 14))]
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_a_trie_has_one_node_for_each_distinct_prefix_and_sees_only_its_own(seed):
+    rows = random_rows(seed)
+    trie = build_trie(rows)
+    prefixes = {tuple(row[:end]) for row in rows for end in range(1, len(row) + 1)}
+    assert len(trie.tokens) == count_nodes(rows) == len(prefixes)
+    nodes = np.arange(len(prefixes))
+    visible = trie.visible(nodes, nodes)
+    for row, path in zip(rows, trie.paths, strict=True):
+        assert trie.tokens[path].tolist() == row.tolist()
+        assert trie.depths[path].tolist() == list(range(len(row)))
+        for depth, node in enumerate(path):
+            assert np.flatnonzero(visible[node]).tolist() == path[: depth + 1].tolist()
+
+
+@pytest.mark.parametrize("shared", [True, False])
+@pytest.mark.parametrize("seed", range(20))
+def test_cutting_keeps_each_row_once_within_the_budget_and_ranks_get_equally_many(seed, shared):
+    pieces = [Piece([row], 1, index) for index, row in enumerate(random_rows(seed))]
+    batches = cut(pieces, 12, lambda length: shared)
+    for batch in batches:
+        rows = [piece.sequences[0] for piece in batch]
+        assert (count_nodes(rows) if shared else len(rows) * max(map(len, rows))) <= 12
+    spread = for_ranks(batches, 3)
+    assert len(spread) % 3 == 0
+    assert sorted(piece.payload for batch in spread for piece in batch) == list(range(len(pieces)))
+
+
+def test_a_cut_falls_between_two_dialogues_rather_than_inside_one():
+    pieces = [Piece([np.array([first] * 100 + [turn] * 10)], 1, first) for first in (1, 2) for turn in (5, 6, 7)]
+    assert [[piece.payload for piece in batch] for batch in cut(pieces, 245, lambda _: True)] == [[1] * 3, [2] * 3]

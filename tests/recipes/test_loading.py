@@ -1,0 +1,98 @@
+import json
+
+import pytest
+
+from tuneyard.errors import UserError
+from tuneyard.recipes import SFTRecipe, load_recipe
+from tuneyard.recipes.fields import fields_of, section_of
+from tuneyard.recipes.loading import RECIPES, dump_recipe, with_overrides
+
+MINIMAL = "model: {name: owner/model}\ndata: {train: rows.csv}\n"
+
+
+@pytest.fixture
+def load(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "sub").mkdir()
+
+    def load(text=MINIMAL, *overrides, encoding="utf-8"):
+        (tmp_path / "sub" / "tickets.yaml").write_text(text, encoding=encoding)
+        return load_recipe("sub/tickets.yaml", overrides)
+
+    return load
+
+
+def test_paths_are_relative_to_the_file_and_in_overrides_to_the_working_directory(load, tmp_path):
+    (tmp_path / "sub" / "mine.py").touch()
+    recipe = load(MINIMAL + "evaluate: {metrics: [mine:f1]}", "data.test=[held.csv,owner/set]")
+    assert recipe.data.train == [str(tmp_path / "sub" / "rows.csv")]
+    assert recipe.data.test == [str(tmp_path / "held.csv"), "owner/set"]
+    assert recipe.evaluate.metrics == [f"{tmp_path}/sub/mine.py:f1"]
+    assert (recipe.name, recipe.model.name, recipe.output_dir) == ("tickets", "owner/model", str(tmp_path / "runs"))
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_recipe_as_windows_saves_it_reads_like_a_clean_one(load, encoding):
+    text = MINIMAL + "name: 2026-01-31\ntrain:\n  learning_rate: 1e-3\nhub:\n  # repo_id: a/b\n"
+    recipe = load(text.replace("\n", "\r\n"), encoding=encoding)
+    assert (recipe.name, recipe.train.learning_rate) == ("2026-01-31", 0.001)
+
+
+def test_an_override_keeps_the_other_values_of_its_section(load):
+    recipe = with_overrides(load(MINIMAL + "train: {batch_size: 4}"), ["train.max_steps=3", "model.revision=007"])
+    assert (recipe.train.batch_size, recipe.train.max_steps, recipe.model.revision) == (4, 3, "007")
+
+
+def test_a_recipe_is_the_same_after_yaml_and_after_json(load):
+    recipe = load(MINIMAL, "model.class=my.models:Net", "data.system_prompt=no", "train.optim_args.eps=1e-8")
+    assert load(dump_recipe(recipe)) == recipe == SFTRecipe.model_validate(json.loads(recipe.model_dump_json()))
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (
+            "train: {learning_rte: 1}",
+            "tickets.yaml: train.learning_rte is not a setting. Did you mean train.learning_rate?",
+        ),
+        ("train: {per_device_train_batch_size: 1}", "Here that is train.batch_size."),
+        ("learning_rate: 1", "Did you mean train.learning_rate?"),
+        ("train: {batch_size: 0}", "train.batch_size should be greater than or equal to 1."),
+        ("compute: {processes: many}", "compute.processes should be a valid integer or 'auto'."),
+        ("train: 3", "train is a section."),
+        ("method: stf", 'no method "stf"'),
+        ("gate: {metric: valid_json}", "Add it to evaluate.metrics"),
+        ("evaluate: {metrics: [bleu]}", 'no metric "bleu"'),
+        ("name: ../up", "name: names a folder"),
+        ("seed: 1\nseed: 2", 'line 4: "seed" is given twice'),
+        ("train:\n\tbatch_size: 1", "line 4"),
+    ],
+)
+def test_a_mistake_is_named_with_its_mend(load, text, message):
+    with pytest.raises(UserError) as error:
+        load(MINIMAL + text)
+    assert message in str(error.value)
+
+
+@pytest.mark.parametrize(
+    "override",
+    [
+        "hub.token=SECRET",
+        "compute.env.HF_TOKEN=SECRET",
+        "data.train=https://me:SECRET@host/a.csv",
+        f"wandb.name=hf_SECRET{'x' * 30}",
+    ],
+)
+def test_a_secret_in_a_recipe_is_refused_and_not_repeated(load, override):
+    with pytest.raises(UserError, match="environment") as error:
+        load(MINIMAL, override)
+    assert "SECRET" not in str(error.value)
+
+
+@pytest.mark.parametrize("method", RECIPES)
+def test_every_field_has_a_description(method):
+    sections = [RECIPES[method]]
+    for section in sections:
+        for name, field in fields_of(section).items():
+            assert field.description, name
+            sections += filter(None, [section_of(field)])
