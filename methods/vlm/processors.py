@@ -52,6 +52,8 @@ def build_processor(
     if start.tokenizer == start.adapter and processor.image_processor.to_json_string() != before:
         warnings.append("model.adapter was saved with another pixel limit. Set data.max_pixels to keep that one.")
     if not any(row["images"] for row in training_rows()):
+        if named := recipe.data.columns.get("image") or recipe.data.columns.get("images"):
+            raise UserError(f'data.columns: no training row has an image in "{named}". Check its spelling.')
         warnings.append("No training row has an image. Name the column that holds them in data.columns.image.")
     return processor, warnings
 

@@ -18,6 +18,7 @@ PLACEHOLDER = "<image>"
 IMAGE = ("image", "images", "image_path", "image_url", "file_name")
 ANSWER = (*dialogues.ANSWER, "svg", "caption", "text", "label")
 _IMAGE_PARTS = ("image", "image_url", "input_image")
+_ENDINGS = (".png", ".jpg", ".jpeg", ".webp", ".gif", ".bmp", ".tif", ".tiff")
 _OTHER_MEDIA = ("video", "videos", "audio", "audios")
 
 
@@ -39,9 +40,8 @@ def read(columns: Columns, data: ChatDataSettings) -> list[Row]:
     warning = None
     if len(kept) < len(messages):
         warning = "Some dialogues go on after their last answer. They are trained up to that answer."
-    unnamed = not images and not columns.find(*IMAGE) and not columns.find(*dialogues.MESSAGES)
-    if unnamed and (others := columns.others(*dialogues.ALIASES, *ANSWER, "history")):
-        warning = f"Some rows have no image. If {others[0]} holds it, set data.columns: {{image: {others[0]}}}."
+    if not images and (unused := _unread_image_column(columns)):
+        warning = f"{unused} seems to hold images, and is not used. To use it, set data.columns: {{image: {unused}}}."
     return [Row(content, "\n".join([first_turn, *hashes]), warning)]
 
 
@@ -104,6 +104,17 @@ def has_turns(columns: Columns) -> bool:
 def has_prompt(columns: Columns) -> bool:
     name = columns.find(*dialogues.PROMPT)
     return bool(name and columns.optional_text(name))
+
+
+def _unread_image_column(columns: Columns) -> str | None:
+    for name in columns.others(*dialogues.ALIASES, *ANSWER, *IMAGE):
+        value = columns.fields[name]
+        value = value[0] if isinstance(value, list) and value else value
+        if isinstance(value, bytes) or (isinstance(value, dict) and "bytes" in value):
+            return name
+        if isinstance(value, str) and (value.startswith("data:image/") or value.lower().endswith(_ENDINGS)):
+            return name
+    return None
 
 
 def _dialogue(columns: Columns, has_images: bool) -> list[Message]:

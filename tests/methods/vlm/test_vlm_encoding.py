@@ -99,3 +99,9 @@ def test_a_template_or_model_that_cannot_see_is_an_error(tmp_path, tiny_llama):
         prepare(vlm_recipe(tmp_path, "qwen", rows, "data.chat_template=chatml"))
     with pytest.raises(UserError, match="is of type llama"):
         prepare(vlm_recipe(tmp_path, "qwen", rows, f"model.name={tiny_llama}"))
+
+
+def test_a_misspelt_image_column_does_not_train_on_the_text_alone(tmp_path):
+    rows = [{"photo": picture(tmp_path, 0, "blue"), "prompt": "What colour?", "completion": "It is blue."}]
+    with pytest.raises(UserError, match='no training row has an image in "foto"'):
+        prepare(vlm_recipe(tmp_path, "qwen", rows, "data.columns.image=foto"))

@@ -112,6 +112,7 @@ def test_a_row_that_cannot_be_trained_says_why(row, fields, reason):
 def test_an_image_column_under_another_name_is_pointed_out(row):
     fields = {"photo": "0.png", "prompt": "Q", "completion": "A"}
     assert "{image: photo}" in row(fields).warning
+    assert row(fields | {"photo": "none taken"}).warning is None
     assert row(fields, {"image": "photo"}).content["images"]
 
 

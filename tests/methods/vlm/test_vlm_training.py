@@ -197,6 +197,18 @@ def test_qlora_quantises_the_language_model_alone(tmp_path, family):
     assert all(weights.any() for weights in prepared.weights().values())
 
 
+@pytest.mark.parametrize("family", FAMILIES)
+def test_answers_from_pixels_are_those_from_cached_features(tmp_path, family):
+    trainer = prepare(vlm_recipe(tmp_path, family, mixed_rows(tmp_path), "model.freeze_vision=false")).trainer()
+    model, processor = trainer.model.eval(), trainer.setup.processor
+    prompts = [sequence for record in trainer.train_dataset for sequence in sequences_of(record)]
+    cached, direct = (
+        generate_answers(model, batches.Batcher(model, processor, reuse), prompts, 4, 2048) for reuse in (True, False)
+    )
+    assert cached == direct
+    assert len(batches._cache.entries) == 6
+
+
 def test_the_head_sees_labelled_tokens_only(tmp_path):
     trainer = prepare(vlm_recipe(tmp_path, "qwen", mixed_rows(tmp_path))).trainer()
     sequences = [sequence for record in trainer.train_dataset for sequence in sequences_of(record)]
