@@ -92,14 +92,14 @@ def free_answers(model_dir: Path, files: list[Path]) -> list[str]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", type=Path, help="where the audio and the run go")
-    parser.add_argument("--steps", type=int, default=700)
+    parser.add_argument("--steps", type=int, default=400)
     arguments = parser.parse_args()
     if shutil.which("espeak-ng") is None:
         parser.error("espeak-ng is not installed")
     folder = arguments.folder.absolute()
     folder.mkdir(parents=True, exist_ok=True)
-    write_split(folder, "train", 1200, TRAINING_VOICES)
-    test = write_split(folder, "test", 240, TEST_VOICES)
+    write_split(folder, "train", 800, TRAINING_VOICES)
+    test = write_split(folder, "test", 160, TEST_VOICES)
     data = {"train": folder / "train.jsonl", "test": folder / "test.jsonl", "codec": None, "codebook_size": 32}
     train = {"max_steps": arguments.steps, "learning_rate": 2e-3, "warmup_steps": 30, "logging_steps": 20}
     settings = {"name": "listening", "output_dir": folder / "runs", "model": {"name": "tiny"}}

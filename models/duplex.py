@@ -2,7 +2,7 @@
 
 import copy
 from dataclasses import dataclass
-from functools import cache
+from functools import lru_cache
 from typing import Any, Self
 
 import numpy as np
@@ -58,7 +58,7 @@ class DuplexOutput(ModelOutput):
     listener_logits: Tensor | None = None  # (rows, frames, vocabulary)
     speaker_logits: Tensor | None = None
     codec_logits: Tensor | None = None  # (rows, frames, codebooks, codebook_size)
-    past_key_values: Any = None
+    cache: Any = None
 
 
 @dataclass
@@ -77,7 +77,7 @@ def head_labels(speaker_codec_labels: Tensor, speaker_texts: Tensor, listener_te
     return torch.cat([pad(texts[..., 1:], (0, 1), value=IGNORED), speaker_codec_labels], dim=1)
 
 
-@cache
+@lru_cache
 def _mel_filters() -> np.ndarray:
     filters = mel_filter_bank(_WINDOW // 2 + 1, _MELS, 0, 8000, SAMPLE_RATE, mel_scale="slaney")
     return filters.astype(np.float32)
@@ -203,15 +203,15 @@ class DuplexModel(PreTrainedModel):
         speaker_texts: Tensor,  # (rows, frames)
         listener_texts: Tensor,  # (rows, frames)
         speaker_codec_labels: Tensor | None = None,  # like speaker_codecs; -100 marks padding, which is on the right
-        past_key_values: Any = None,
+        cache: Any = None,
         use_cache: bool = False,
     ) -> DuplexOutput:
         embed = self.get_input_embeddings()
         text = embed(speaker_texts)
         frames = text + self.frame_encoder(input_values, speaker_codecs, speaker_embs, embed(listener_texts))
-        cache = {"past_key_values": past_key_values} if use_cache else {}
+        past = {"cache": cache} if use_cache else {}
         # No attention mask: padding comes after every frame that counts.
-        output = self.language_model.base_model(inputs_embeds=frames.to(text.dtype), use_cache=use_cache, **cache)
+        output = self.language_model.base_model(inputs_embeds=frames.to(text.dtype), use_cache=use_cache, **past)
         if speaker_codec_labels is not None:
             return self._score(output[0], head_labels(speaker_codec_labels, speaker_texts, listener_texts))
         listener, speaker, codes = self._logits(output[0])
@@ -219,7 +219,7 @@ class DuplexModel(PreTrainedModel):
             listener_logits=listener,
             speaker_logits=speaker,
             codec_logits=codes,
-            past_key_values=output.get("past_key_values"),
+            cache=output.get("cache"),
         )
 
     @torch.no_grad()
@@ -237,10 +237,10 @@ class DuplexModel(PreTrainedModel):
                 speaker_embs=voices,
                 speaker_texts=texts[1, :, t : t + 1],
                 listener_texts=texts[0, :, t : t + 1],
-                past_key_values=past,
+                cache=past,
                 use_cache=True,
             )
-            past = output.past_key_values
+            past = output.cache
             texts[0, :, t + 1] = output.listener_logits[:, 0].argmax(dim=-1)
             texts[1, :, t + 1] = output.speaker_logits[:, 0].argmax(dim=-1)
             codes[..., t + 1] = output.codec_logits[:, 0].argmax(dim=-1)

@@ -7,4 +7,4 @@ model:
 data:
   train: molecules.csv
 train:
-  num_train_epochs: 8
+  num_train_epochs: 5

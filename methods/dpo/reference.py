@@ -37,8 +37,10 @@ from .encoding import pair_of
 logger = logging.getLogger(__name__)
 
 Table = NDArray[np.float32]  # (rows read, 2): chosen and rejected, by a record's `index`; NaN where not computed
+Pair = tuple[Likelihood, Likelihood]  # chosen, rejected
 Records = Sequence[dict[str, Any]]
-ScorePairs = Callable[[Records], list[tuple[Likelihood, Likelihood]]]
+Report = Callable[[int, int], None]  # sequences done, and all
+ScorePairs = Callable[[Records, Report], list[Pair]]
 
 _FILE = "log_probabilities.npy"
 _PAIRS_AT_ONCE = 128
@@ -49,8 +51,8 @@ def pair_likelihoods(
     sharing: Sharing,
     records: Records,
     budget: int,
-    progress: Callable[[int, int], None] = lambda done, total: None,
-) -> list[tuple[Likelihood, Likelihood]]:
+    progress: Report,
+) -> list[Pair]:
     sequences = [sequence for record in records for sequence in pair_of(record)]
     results = likelihoods(model, sharing, sequences, budget, progress)
     return list(zip(results[::2], results[1::2], strict=True))
@@ -66,7 +68,7 @@ def named_reference(recipe: DPORecipe, start: StartingModel, tokenizer: Any, bud
     speed_up_linear_layers(model)
     sharing = prepare_for_scoring(model, recipe)
     try:
-        yield lambda records: pair_likelihoods(model, sharing, records, budget)
+        yield lambda records, progress: pair_likelihoods(model, sharing, records, budget, progress)
     finally:
         # Its patched `forward` refers back to it, so only the collector frees it.
         model = None
@@ -152,16 +154,20 @@ def _compute(trainer: StepTrainer, splits: list[Any], table: Table) -> None:
     """Fill in the table, each rank taking its share of every block of rows."""
     rank, ranks = trainer.args.process_index, trainer.args.world_size
     done, total = 0, sum(map(len, splits))
+
+    def report(sequences: int, _: int) -> None:
+        pairs = min(done + sequences * ranks // 2, total)
+        trainer.setup.progress(Progress(label="Scoring the reference", done=pairs, total=total))
+
     with _reference_of(trainer) as score_pairs, trainer.accelerator.autocast():
         began = time.monotonic()
         for rows in splits:
             for first in range(0, len(rows), _PAIRS_AT_ONCE * ranks):
-                trainer.setup.progress(Progress(label="Scoring the reference", done=done, total=total))
                 mine = range(first + rank, min(first + _PAIRS_AT_ONCE * ranks, len(rows)), ranks)
                 records = rows.__getitems__(list(mine)) if mine else []
                 results = [
                     (record["index"], [side.log_probability for side in pair])
-                    for record, pair in zip(records, score_pairs(records), strict=True)
+                    for record, pair in zip(records, score_pairs(records, report), strict=True)
                 ]
                 for index, values in gather_object(results):
                     if not np.isfinite(values).all():
@@ -183,7 +189,7 @@ def _reference_of(trainer: StepTrainer) -> Iterator[ScorePairs]:
     else:
         # No step has been taken and no checkpoint loaded, so the policy is still the starting model.
         assert sharing
-        yield lambda records: pair_likelihoods(trainer.model.eval(), sharing, records, budget)
+        yield lambda records, progress: pair_likelihoods(trainer.model.eval(), sharing, records, budget, progress)
 
 
 def _read(folders: list[Path], rows: int) -> Table:

@@ -35,7 +35,7 @@ def read(columns: Columns, data: ChatDataSettings) -> list[Row]:
     if sides[0] == sides[1]:
         raise UnusableRow("identical answers", f"{' and '.join(map(columns.label, names))} are the same")
     if texts and not prompt:
-        return [_plain_texts(sides[0][0]["content"], sides[1][0]["content"], columns, names, data)]
+        return [_plain_texts(sides[0][0]["content"], sides[1][0]["content"], columns, names)]
     return [_dialogues(prompt, sides, columns, data)]
 
 
@@ -106,7 +106,7 @@ def _up_to_last_answer(turns: list[Message]) -> list[Message]:
     return turns[: max(index for index, turn in enumerate(turns) if is_trained(turn)) + 1]
 
 
-def _plain_texts(chosen: str, rejected: str, columns: Columns, names: tuple[str, str], data: ChatDataSettings) -> Row:
+def _plain_texts(chosen: str, rejected: str, columns: Columns, names: tuple[str, str]) -> Row:
     """Two texts whose prompt is the whole words that they begin with."""
     if empty := columns.find("prompt", "messages"):
         columns.value(empty)
@@ -119,14 +119,13 @@ def _plain_texts(chosen: str, rejected: str, columns: Columns, names: tuple[str,
             f"it has no prompt column ({columns.listing}), and its answers share no beginning. "
             f"Name the prompt's column, as in {_MAPPING}",
         )
-    prompt, others, warning = words[0], columns.others(*names), None
+    prompt, others = words[0], columns.others(*names)
+    warning = (
+        "Some pairs have no prompt, so they are trained as plain text after the words that both begin with, "
+        "without a chat template or a system prompt."
+    )
     if others:
-        warning = (
-            f"Some pairs have no prompt column, so the words that both texts begin with are the prompt; "
-            f"{', '.join(others[:5])} is not used. If one is the prompt, set data.columns: {{prompt: {others[0]}}}."
-        )
-    elif data.system_prompt:
-        warning = "Pairs of plain text are trained without data.system_prompt."
+        warning += f" If one of {', '.join(others[:5])} is the prompt, set data.columns: {{prompt: {others[0]}}}."
     content = {"prompt": prompt, "chosen": chosen[len(prompt) :], "rejected": rejected[len(prompt) :]}
     return Row(content, prompt.strip(), warning, guessed=bool(others))
 

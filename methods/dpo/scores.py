@@ -5,17 +5,15 @@ import numpy as np
 from ...data.chat_tokens import TokenSequence, decode
 from ...evaluation.answers import add_answer, prompt_text
 from ...evaluation.generation import generate, new_token_limit
-from ...evaluation.likelihood import Likelihood, prepare_for_scoring
+from ...evaluation.likelihood import prepare_for_scoring
 from ...evaluation.metrics import load_metrics
 from ...evaluation.scoring import Scoring
 from ...recipes import DPORecipe
 from ...store.records import RowScore
 from .encoding import is_plain_text, pair_of, prompt_ids
-from .reference import named_reference, pair_likelihoods
+from .reference import Pair, named_reference, pair_likelihoods
 
 ANSWERS_WITHOUT_METRICS = 32
-
-Pair = tuple[Likelihood, Likelihood]  # chosen, rejected
 
 
 def score(scoring: Scoring[DPORecipe]) -> list[RowScore]:
@@ -65,7 +63,7 @@ def _reward_margins(scoring: Scoring[DPORecipe], pairs: list[Pair]) -> list[floa
     reference = pairs
     if recipe.dpo.reference:
         with named_reference(recipe, scoring.start, scoring.processor, scoring.micro_batch_tokens) as score_pairs:
-            reference = score_pairs([row.record for row in scoring.rows])
+            reference = score_pairs([row.record for row in scoring.rows], lambda *_: scoring.progress(1, 2))
     return [beta * (_lead(own) - _lead(theirs)) for own, theirs in zip(pairs, reference, strict=True)]
 
 

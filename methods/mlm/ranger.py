@@ -33,7 +33,7 @@ class ResumableRanger21(Ranger21):
             super().__init__(groups, **(options | {"logging_active": False}))
         # The package sets this only with warm-down on, and reads it either way.
         self.warmup_curr_pct = 0.0
-        if self.use_warmup and self.num_warmup_iters:
+        if self.use_warmup and self.warmup_type and self.num_warmup_iters:
             self.current_lr = self.starting_lr / self.num_warmup_iters
 
     @torch.no_grad()

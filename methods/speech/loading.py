@@ -71,8 +71,8 @@ def can_converse(model: Any) -> bool:
     model = model.get_base_model() if hasattr(model, "get_base_model") else model
     if not isinstance(model, DuplexModel):
         return hasattr(model, "converse")
-    cached = "past_key_values" in inspect.signature(model.language_model.base_model.forward).parameters
-    return cached and _takes(type(model), (*set(INPUTS) - {"speaker_codec_labels"}, "past_key_values", "use_cache"))
+    cached = "cache" in inspect.signature(model.language_model.base_model.forward).parameters
+    return cached and _takes(type(model), (*set(INPUTS) - {"speaker_codec_labels"}, "cache", "use_cache"))
 
 
 def _model_class(recipe: SpeechRecipe) -> Any:

@@ -27,7 +27,7 @@ def predict(recipe: SpeechRecipe, model: Any, tokenizer: Any, request: Request) 
     if request.images:
         raise UserError("This is a speech model, which cannot see --image. Give the path of a WAV file.")
     if not can_converse(model):
-        raise UserError("This model cannot run frame by frame: its forward must take past_key_values and use_cache.")
+        raise UserError("This model cannot run frame by frame: its forward must take cache and use_cache.")
     stored, out = speech_format(tokenizer), request.out or Path.cwd() / "answers"
     questions = []
     for fields in request.rows:

@@ -47,8 +47,8 @@ def test_frame_by_frame_logits_equal_the_teacher_forced_ones(family, options):
     for t in range(9):
         now = {name: batch[name][..., t : t + 1] for name in ("speaker_codecs", "speaker_texts", "listener_texts")}
         now["input_values"] = batch["input_values"][:, : (t + 1) * FRAME]
-        step = model(**(batch | now), past_key_values=past, use_cache=True)
-        past = step.past_key_values
+        step = model(**(batch | now), cache=past, use_cache=True)
+        past = step.cache
         for name in LOGITS:
             torch.testing.assert_close(step[name][:, 0], whole[name][:, t], atol=1e-4, rtol=1e-4)
 
@@ -125,7 +125,7 @@ def test_running_free_feeds_back_its_own_outputs_and_undoes_the_delay():
     heard = model.converse(batch["input_values"], batch["speaker_embs"])
     names = ("speaker_codecs", "speaker_texts", "listener_texts")
     replay = fed[-1] | {name: torch.cat([step[name] for step in fed], dim=-1) for name in names}
-    output = model(**(replay | {"past_key_values": None, "use_cache": False}))
+    output = model(**(replay | {"cache": None, "use_cache": False}))
     best = output.codec_logits[0].argmax(dim=-1).T
     speaks = best[0, :12] != 0
     assert speaks.any()

@@ -31,7 +31,7 @@ def test_sft_then_dpo_are_two_commands_and_the_model_goes_everywhere(
         steps = list(csv.DictReader(file))
     assert float(steps[0]["loss"]) == pytest.approx(math.log(2), abs=1e-5)
     assert float(steps[-1]["eval_rewards/margins"]) > 0
-    report = (run / "report.html").read_text(encoding="utf-8")
+    report = (run / "report.html").read_text(encoding="utf-8").replace("<wbr>", "")
     assert "reward_margin" in report and "What colour is the" in report
     assert list(run.rglob("*.wandb"))
     pushed = hub.repos["tester/pairs"].files()

@@ -75,9 +75,9 @@ def scored_pairs(monkeypatch):
     """The pairs that reference passes have been run on."""
     records, real = [], reference.pair_likelihoods
 
-    def counting(model, sharing, rows, budget):
+    def counting(model, sharing, rows, *rest):
         records.extend(rows)
-        return real(model, sharing, rows, budget)
+        return real(model, sharing, rows, *rest)
 
     monkeypatch.setattr(reference, "pair_likelihoods", counting)
     return records
@@ -186,6 +186,16 @@ def test_a_reference_with_another_vocabulary_is_refused(dpo_recipe, tmp_path):
     other = save_model(tmp_path / "other", tokenizer=make_tokenizer(markers=("<|im_end|>", "<|im_start|>")))
     with pytest.raises(UserError, match=r"dpo\.reference: .* has another vocabulary"):
         prepare(dpo_recipe(f"dpo.reference={other}")).trainer()
+
+
+def test_a_reference_adapter_of_another_base_is_refused(dpo_recipe, sft_run, other_llama):
+    with pytest.raises(UserError, match=r"dpo\.reference was trained on"):
+        prepare(dpo_recipe(f"dpo.reference={sft_run().folder}", f"model.name={other_llama}"))
+
+
+def test_a_moved_reference_is_the_same_run(dpo_recipe, other_llama, tmp_path):
+    places = (other_llama, shutil.copytree(other_llama, tmp_path / "moved"))
+    assert len({prepare(dpo_recipe(f"dpo.reference={place}")).run.id for place in places}) == 1
 
 
 def test_the_reference_is_cached_by_model_and_data(dpo_recipe, other_llama, colour_pairs, scored_pairs, tmp_path):
