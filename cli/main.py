@@ -49,7 +49,8 @@ def _execute(command: str, arguments: argparse.Namespace) -> NoReturn:
     except TuneyardError as error:
         _fail(str(error), 2 if isinstance(error, UserError) else 1)
     except KeyboardInterrupt:
-        _fail("Stopped. The same command goes on from here." if command == "run" else "Stopped.", 130)
+        again = "The same command without --fresh" if getattr(arguments, "fresh", False) else "The same command"
+        _fail(f"Stopped. {again} goes on from here." if command == "run" else "Stopped.", 130)
     except BrokenPipeError:
         # The reader has seen enough, as `head` does. Python would complain again as it closes the stream.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -35,7 +35,11 @@ def command(arguments: Namespace) -> None:
     if arguments.file:
         files = find_files(recipe_for_file(recipe.method, arguments.file, []).data.train, "test", cache_folder(recipe))
     from ..methods.assembly import saved_model
+    from ..models.devices import current_device
 
+    if current_device().type != "cuda":
+        # The run may come from a GPU.
+        recipe.model.dtype, recipe.model.attention, recipe.compute.fused_kernels = "auto", None, False
     model, processor = saved_model(recipe, run.info().start.base, run.model)
 
     def predict(request: Request) -> list[Prediction]:

@@ -38,7 +38,7 @@ def command(arguments: Namespace) -> None:
             print_json(row.content)
     if not read:
         raise UserError(f"{arguments.file} holds no rows.")
-    ledger.stop_if_too_many_are_bad(read, recipe.data.max_bad_fraction)
+    ledger.stop_if_too_many_are_bad(ledger.bad, read, recipe.data.max_bad_fraction)
     if ledger.bad:
         print(f"Skipped {ledger.bad:,} of {read:,} rows.", file=sys.stderr)
 

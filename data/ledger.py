@@ -32,15 +32,16 @@ class Ledger:
         self.truncated += 1
         self._note(file, line, "truncated", "too long", detail)
 
-    def stop_if_too_many_are_bad(self, rows_read: int, max_bad_fraction: float) -> None:
-        if self.bad <= max_bad_fraction * rows_read:
+    def stop_if_too_many_are_bad(self, bad: int, rows: int, max_bad_fraction: float, split: str = "train") -> None:
+        """`bad` of the `rows` that were looked at under the recipe key `data.<split>`."""
+        if bad <= max_bad_fraction * rows:
             return
-        if self.bad == rows_read:
-            raise self.nothing_left(rows_read)
+        if bad == rows == self.bad and split == "train":
+            raise self.nothing_left(rows)
+        where = "" if split == "train" else f" in data.{split}"
         examples = self._first(list(self._bad_reasons))
         raise UserError(
-            "\n".join(examples)
-            + f"\n{self.bad:,} of {rows_read:,} rows are bad ({self.bad / rows_read:.1%}), more than "
+            "\n".join(examples) + f"\n{bad:,} of {rows:,} rows{where} are bad ({bad / rows:.1%}), more than "
             f"data.max_bad_fraction allows ({max_bad_fraction:g}). Mend them, or raise it to train without them."
         )
 

@@ -5,7 +5,7 @@ import json
 import multiprocessing
 import pickle
 from array import array
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass, field
@@ -16,8 +16,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
-from ..errors import BadRow, UserError
+from ..errors import BadRow, UnusableRow, UserError
 from ..recipes import Recipe
 from ..store.files import file_sizes, new_folder, remove_folder
 from ..store.records import DataSummary, RowCounts
@@ -57,6 +58,8 @@ class _Stage:
     chunks: list[Path]
     groups: Hashes
     splits: Splits
+    given: Splits  # the recipe key that each row's file came under
+    unreadable: list[int]  # rows, by recipe key
 
     def rows(self, chunk: Path) -> list[_Staged]:
         return [row for row in pickle.loads(chunk.read_bytes()) if self.splits[row.index] != LEFT_OUT]
@@ -72,6 +75,7 @@ class _EncodedChunk:
     dropped: list[tuple[str, int, BadRow]] = field(default_factory=list)
     truncated: list[tuple[str, int, str]] = field(default_factory=list)
     trained_tokens: int = 0
+    bad: list[int] = field(default_factory=lambda: [0] * len(SPLITS))  # by recipe key
 
 
 def prepare(
@@ -90,10 +94,15 @@ def prepare(
         ledger = Ledger(listing)
         stage, warnings = _stage(recipe, files, row_format, ledger, out / "stage")
         rows_read = len(stage.groups) + ledger.dropped.total()
-        _stop_if_unfit(recipe, ledger, rows_read, int((stage.splits == TRAIN).sum()))
+        given, sampled = (np.bincount(stage.given[rows], minlength=3) for rows in (..., stage.splits != LEFT_OUT))
+        _stop_if_bad(recipe, ledger, stage.unreadable, given + stage.unreadable)
+        _stop_if_empty(recipe, ledger, rows_read, int((stage.splits == TRAIN).sum()))
         encoder, encoder_warnings = open_encoder(stage.training_rows, out / "processor")
         written = _write_splits(stage, encoder, ledger, out, progress)
-        _stop_if_unfit(recipe, ledger, rows_read, written.rows.train)
+        # Only the sample of data.max_rows is encoded, so it stands for the rest.
+        bad = np.round(written.bad * given / np.maximum(sampled, 1)) + stage.unreadable
+        bad_fraction = _stop_if_bad(recipe, ledger, bad, given + stage.unreadable)
+        _stop_if_empty(recipe, ledger, rows_read, written.rows.train)
         remove_folder(out / "stage")
         listing.close()
 
@@ -113,7 +122,12 @@ def prepare(
             warnings=[*warnings, *encoder_warnings, *ledger.warnings(), *_empty_splits(recipe, written.rows)],
         )
         prepared = PreparedData(
-            folder=Path(), key=folder.name, test_key=written.test_key, summary=summary, sizes=file_sizes(out)
+            folder=Path(),
+            key=folder.name,
+            test_key=written.test_key,
+            summary=summary,
+            bad_fraction=bad_fraction,
+            sizes=file_sizes(out),
         )
         prepared.write(out / MANIFEST)
     return prepared.model_copy(update={"folder": folder})
@@ -127,6 +141,7 @@ def _stage(
     pending: list[_Staged] = []
     groups, given, characters = array("Q"), array("B"), 0
     warnings: dict[str, None] = {}
+    unreadable = [0] * len(SPLITS)
 
     def spill() -> None:
         chunks.append(folder / str(len(chunks)))
@@ -137,6 +152,7 @@ def _stage(
         for source, row in parse_rows(files[name], row_format, recipe.data):
             if isinstance(row, BadRow):
                 ledger.drop(source.file, source.line, row)
+                unreadable[split] += not isinstance(row, UnusableRow)
                 continue
             if row.warning and len(warnings) < 5:
                 warnings[row.warning] = None
@@ -148,13 +164,20 @@ def _stage(
                 spill()
                 characters = 0
     spill()
-    hashes = np.array(groups, dtype=np.uint64)
-    splits, split_warnings = assign_splits(hashes, np.array(given, dtype=np.uint8), recipe.data, recipe.seed)
-    return _Stage(chunks, hashes, splits), [*warnings, *split_warnings]
+    hashes, keys = np.array(groups, dtype=np.uint64), np.array(given, dtype=np.uint8)
+    splits, split_warnings = assign_splits(hashes, keys, recipe.data, recipe.seed)
+    return _Stage(chunks, hashes, splits, keys, unreadable), [*warnings, *split_warnings]
 
 
-def _stop_if_unfit(recipe: Recipe, ledger: Ledger, rows_read: int, training_rows: int) -> None:
-    ledger.stop_if_too_many_are_bad(rows_read, recipe.data.max_bad_fraction)
+def _stop_if_bad(recipe: Recipe, ledger: Ledger, bad: Iterable[int], rows: Iterable[int]) -> float:
+    """Each recipe key counts alone, so that a large training file cannot hide a broken test file. The worst share."""
+    counts = [(int(some), int(whole)) for some, whole in zip(bad, rows, strict=True)]
+    for split, (some, whole) in zip(SPLITS, counts, strict=True):
+        ledger.stop_if_too_many_are_bad(some, whole, recipe.data.max_bad_fraction, split)
+    return max(some / max(whole, 1) for some, whole in counts)
+
+
+def _stop_if_empty(recipe: Recipe, ledger: Ledger, rows_read: int, training_rows: int) -> None:
     if not training_rows and ledger.dropped:
         raise ledger.nothing_left(rows_read)
     if not training_rows:
@@ -167,12 +190,14 @@ class _Written:
     lengths: Sequence[int]  # of the training rows
     trained_tokens: int
     test_key: str
+    bad: NDArray[np.int64]  # the rows that the encoder refused, by recipe key
 
 
 def _write_splits(
     stage: _Stage, encoder: Encoder, ledger: Ledger, out: Path, progress: Callable[[int, int], None]
 ) -> _Written:
     counts, lengths, trained_tokens, test_hash = [0, 0, 0], array("i"), 0, hashlib.sha256()
+    bad = np.zeros(len(SPLITS), dtype=np.int64)
     with ExitStack() as stack:
         writers = [stack.enter_context(pa.ipc.new_stream(out / f"{name}.arrow", _schema(encoder))) for name in SPLITS]
         for done, chunk in enumerate(_encoded_chunks(stage, encoder), 1):
@@ -186,9 +211,10 @@ def _write_splits(
             lengths.extend(chunk.tables[TRAIN]["tokens"].to_pylist())
             test_hash.update(np.column_stack([chunk.tables[TEST][name] for name in ("order", "group")]).tobytes())
             trained_tokens += chunk.trained_tokens
+            bad += chunk.bad
             progress(done, len(stage.chunks))
     rows = RowCounts(**dict(zip(SPLITS, counts, strict=True)))
-    return _Written(rows, lengths, trained_tokens, test_hash.hexdigest()[:16])
+    return _Written(rows, lengths, trained_tokens, test_hash.hexdigest()[:16], bad)
 
 
 def _schema(encoder: Encoder) -> pa.Schema:
@@ -203,6 +229,7 @@ def _encode_chunk(stage: _Stage, encoder: Encoder, chunk: Path) -> _EncodedChunk
             encoded = encoder.encode(json.loads(row.content))
         except BadRow as problem:
             result.dropped.append((row.file, row.line, problem))
+            result.bad[stage.given[row.index]] += not isinstance(problem, UnusableRow)
             continue
         except UserError as error:
             raise UserError(describe(row.file, row.line, str(error))) from None

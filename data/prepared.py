@@ -28,6 +28,7 @@ class PreparedData(StoredRecord):
     key: str  # a hash of all that decides the content
     test_key: str  # a hash of the test rows alone
     summary: DataSummary
+    bad_fraction: float = 0.0  # the share of bad rows under the recipe key that has most
     sizes: dict[str, int] = Field(default_factory=dict)
 
     @property
@@ -35,13 +36,13 @@ class PreparedData(StoredRecord):
         return self.folder / "processor"
 
     @classmethod
-    def find(cls, folder: Path) -> Self | None:
-        """The data set in `folder`, if every file of it is still there."""
+    def find(cls, folder: Path, max_bad_fraction: float = 1.0) -> Self | None:
+        """The data set in `folder`, if every file of it is still there and few enough of its rows were bad."""
         try:
             found = cls.read_if_present(folder / MANIFEST)
         except UserError:
             return None
-        if found is None or not has_files(folder, found.sizes):
+        if found is None or found.bad_fraction > max_bad_fraction or not has_files(folder, found.sizes):
             return None
         return found.model_copy(update={"folder": folder})
 

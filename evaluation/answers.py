@@ -1,5 +1,6 @@
 """Adds a generated answer, and its metrics, to a row's score."""
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,15 +9,17 @@ from ..store.records import RowScore
 from .generation import Answer
 from .metrics import Metric
 
-SAMPLES_WITHOUT_METRICS = 8
+# The opening tag may stand in the prompt.
+_REASONING = re.compile(r"\A.*?</think>\s*", re.DOTALL)
 
 
 def add_answer(
     score: RowScore, answer: Answer, reference: str, metrics: Sequence[Metric], content: dict[str, Any]
 ) -> None:
     score.answer, score.reference = answer.text, reference
+    prediction, reference = (_REASONING.sub("", text) for text in (answer.text, reference))
     for metric in metrics:
-        if (value := metric.score(answer.text, reference, content)) is not None:
+        if (value := metric.score(prediction, reference, content)) is not None:
             score.values[metric.name] = value
     score.values["stop_rate"] = float(answer.stopped)
 

@@ -10,6 +10,8 @@ from ..store.records import RowScore, StartingModel
 
 R = TypeVar("R", bound=Recipe)
 
+SAMPLES_WITHOUT_METRICS = 8
+
 
 @dataclass(frozen=True)
 class HeldOutRow:
@@ -25,10 +27,15 @@ class Scoring(Generic[R]):
     model: Any  # in evaluation mode, under no_grad
     processor: Any
     rows: Sequence[HeldOutRow]  # this process's share
+    all_rows: Sequence[HeldOutRow]  # for what must not depend on that share
     micro_batch_tokens: int
     progress: Callable[[int, int], None]  # done, total
     # The starting model's scores by row index, for a method that measures against it; None while it is itself scored.
     before: dict[int, RowScore] | None = None
+
+    def is_answered(self, row: HeldOutRow, samples: int = SAMPLES_WITHOUT_METRICS) -> bool:
+        """Whether an answer is generated for the row. Without metrics, only a few are, for the report."""
+        return bool(self.recipe.evaluate.metrics) or row.index < samples
 
 
 def mean_metrics(rows: Sequence[RowScore]) -> dict[str, float]:

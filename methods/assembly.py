@@ -4,10 +4,12 @@ import logging
 from pathlib import Path
 from typing import Any
 
+import torch
 from transformers import set_seed
 
 from ..errors import UserError
 from ..models.adapters import load_adapter
+from ..models.loading import weights_dtype
 from ..models.sources import ADAPTER_CONFIG, on_this_machine
 from ..models.vocabulary import untrained_tokens
 from ..recipes import Recipe
@@ -29,7 +31,10 @@ def starting_model(recipe: Recipe, start: StartingModel, processor: Any) -> Any:
 
 
 def trainable_model(recipe: Recipe, start: StartingModel, processor: Any) -> Any:
-    model = base_model(recipe, start.base.path, processor)
+    loading = recipe.model_copy(deep=True)
+    if weights_dtype(recipe) == torch.float32:
+        loading.model.dtype = "float32"
+    model = base_model(loading, start.base.path, processor)
     tokens = _tokens_to_learn(model, recipe, start, processor) if recipe.lora.enabled else []
     names = ", ".join(getattr(processor, "tokenizer", processor).convert_ids_to_tokens(tokens[:8]))
     if start.adapter is None or start.adapter.path is None:
@@ -53,7 +58,8 @@ def saved_model(recipe: Recipe, base: ModelSource, folder: Path) -> tuple[Any, A
     """The model in a run's model folder or a checkpoint, quantised as it was trained, and its processor."""
     processor = encoding(recipe.method).load_processor(folder, recipe)
     if (folder / ADAPTER_CONFIG).is_file():
-        return load_adapter(base_model(recipe, on_this_machine(base), processor), folder).eval(), processor
+        model = base_model(recipe, on_this_machine(base, recipe), processor)
+        return load_adapter(model, folder).eval(), processor
     return base_model(recipe, folder, processor).eval(), processor
 
 

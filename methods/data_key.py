@@ -34,7 +34,7 @@ def prepared_folder(recipe: Recipe, start: StartingModel, files: Files) -> Path:
     key = value_hash(
         _PREPARATION,
         identity,
-        {split: [file.content_hash for file in files[split]] for split in SPLITS},
+        {split: [(file.content_hash, file.format) for file in files[split]] for split in SPLITS},
         list(_linked_hashes(recipe, files)),
         [source.commit for source in (start.base, start.tokenizer)],
         code_identity(tokenizer) if ":" in (tokenizer := recipe.model.tokenizer.name or "") else None,

@@ -14,6 +14,7 @@ from ..models.sharing import config_obstacle
 from ..models.trie import count_nodes
 from ..recipes import Recipe
 from ..store.records import Record, StartingModel
+from ..training.arguments import check_settings
 from ..training.order import StepLoader, total_steps
 from . import encoding, load_method
 from .assembly import base_model
@@ -34,6 +35,7 @@ class Forecast(Record):
 
 
 def forecast(recipe: Recipe, start: StartingModel, data: PreparedData) -> Forecast:
+    check_settings(recipe)
     method = load_method(recipe.method)
     processor = encoding(recipe.method).load_processor(data.processor, recipe)
     with torch.device("meta"), warnings.catch_warnings(action="ignore"):

@@ -1,6 +1,7 @@
 """Adds, loads and merges LoRA adapters."""
 
 import json
+import re
 import warnings
 from collections import Counter
 from pathlib import Path
@@ -13,6 +14,8 @@ from ..errors import UserError
 from ..recipes import Recipe
 from ..store.records import ModelSource
 from .sources import ADAPTER_CONFIG
+
+_TOWER = re.compile("vision|visual|audio|multi_modal|connector")
 
 
 def add_adapter(
@@ -49,6 +52,17 @@ def add_adapter(
             return get_peft_model(model, LoraConfig(**(options | lora_options)))
     except ValueError as error:
         raise UserError(f"lora: {str(error).splitlines()[0]}") from error
+
+
+def train_on_text(model: Any, recipe: Recipe, tokens: list[int]) -> Any:
+    """Some chat models come with towers for images or sound, which text never reaches, so they are left frozen."""
+    idle = [f"{model.base_model_prefix}.{name}" for name, _ in model.base_model.named_children() if _TOWER.search(name)]
+    for name in idle:
+        model.get_submodule(name).requires_grad_(False)
+    if not recipe.lora.enabled:
+        return model
+    excluded = "(" + "|".join(map(re.escape, idle)) + r")(\..*)?" if idle else None
+    return add_adapter(model, recipe, tokens, exclude_modules=excluded)
 
 
 def load_adapter(model: Any, folder: Path, trainable: bool = False, dropout: float | None = None) -> PeftModel:

@@ -2,10 +2,12 @@
 
 import os
 import platform
+from datetime import timedelta
 from pathlib import Path
 
 import psutil
 import torch
+from accelerate import PartialState
 
 from ..errors import UserError
 from ..recipes.base import ModelSettings
@@ -19,13 +21,16 @@ def current_device() -> torch.device:
     return torch.device("mps" if torch.backends.mps.is_available() else "cpu")
 
 
+def join_processes() -> PartialState:
+    """Ranks may wait long for each other, as while one generates. A real stall is ended by the flow, after an hour."""
+    return PartialState(cpu=current_device().type == "cpu", timeout=timedelta(hours=12))
+
+
 def compute_dtype(settings: ModelSettings, device: torch.device) -> torch.dtype:
     """Float32 on every CPU: without native support bfloat16 is a hundred times slower, and few CPUs have it."""
     native_bf16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
     if settings.dtype == "auto":
         return torch.float32 if device.type != "cuda" else torch.bfloat16 if native_bf16 else torch.float16
-    if settings.dtype == "float16" and device.type != "cuda":
-        raise UserError("model.dtype: float16 trains only on CUDA. Set it to auto.")
     if settings.dtype == "bfloat16" and device.type == "cuda" and not native_bf16:
         raise UserError("model.dtype: this GPU has no bfloat16. Set it to auto.")
     return getattr(torch, settings.dtype)

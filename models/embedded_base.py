@@ -19,18 +19,22 @@ from ..store.records import ModelSource
 _INDEX = "model.safetensors.index.json"
 
 
-def embed_base_if_needed(folder: Path, base: ModelSource, model: Any) -> list[str]:
-    """`folder` holds what `model` saved. Returns a warning if the base was needed."""
+def embed_base_if_needed(folder: Path, base: ModelSource, model: Any, overrides: dict[str, Any]) -> list[str]:
+    """`folder` holds what `model` saved, and `overrides` is `model.config`. Returns a warning if the base was needed."""
     generation = getattr(model, "generation_config", None)
     if base.path is None or generation is None or not (folder / "adapter_config.json").is_file():
         return []
     config = json.loads((base.path / "config.json").read_bytes())
     if config.get("model_type") != model.config.model_type:
         return []
+    for key, value in overrides.items():
+        # transformers merges a table into a nested config, and replaces any other value.
+        config[key] = config[key] | value if key in model.config.sub_configs and key in config else value
     text_config = config.get("text_config") or config
     size = model.config.get_text_config().vocab_size
     old_size = text_config.get("vocab_size", config.get("vocab_size", size))
-    if size == old_size and set(_as_list(generation.eos_token_id)[:1]) <= _stop_tokens(base.path, text_config):
+    stops = set(_as_list(generation.eos_token_id)[:1]) <= _stop_tokens(base.path, text_config)
+    if size == old_size and stops and not overrides:
         return []
     for section in (config, text_config):
         if "vocab_size" in section:
@@ -42,8 +46,8 @@ def embed_base_if_needed(folder: Path, base: ModelSource, model: Any) -> list[st
     for file in (*weights, *base.path.glob(_INDEX), *base.path.glob("*.py")):
         _place(file.resolve(), folder / file.name, old_size, size, link=base.hub_id is not None)
     return [
-        "The adapter has a stop token or a vocabulary that its base model lacks, so the model's folder holds the base "
-        "too. On the Hub, stock `pipeline` will need hub.merge."
+        "The adapter has a stop token, a vocabulary or a config that its base model lacks, so the model's folder holds "
+        "the base too. On the Hub, stock `pipeline` will need hub.merge."
     ]
 
 

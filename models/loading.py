@@ -40,7 +40,7 @@ def model_class_of(recipe: Recipe, default: Any) -> Any:
 
 
 def weights_dtype(recipe: Recipe) -> torch.dtype:
-    """Weights that are trained stay in float32, under autocast: in 16 bits, small updates would round to nothing."""
+    """What training loads. Weights that are trained stay in float32, since in 16 bits small updates round to nothing."""
     return compute_dtype(recipe.model, current_device()) if recipe.lora.enabled else torch.float32
 
 
@@ -52,7 +52,7 @@ def load_pretrained(model_class: Any, folder: Path, recipe: Recipe, unquantised:
     if torch.get_default_device().type == "meta":
         build = getattr(model_class, "from_config", None)
         return build(config, trust_remote_code=settings.trust_remote_code) if build else model_class(config)
-    options: dict[str, Any] = {"dtype": weights_dtype(recipe), "attn_implementation": settings.attention}
+    options: dict[str, Any] = {"dtype": compute_dtype(settings, device), "attn_implementation": settings.attention}
     if settings.quantization != "none":
         options["quantization_config"] = quantization_config(
             recipe, [*(unquantised or ()), *recipe.lora.modules_to_save]

@@ -82,17 +82,22 @@ def resolve_source(
     key: str, location: str, revision: str | None, recipe: Recipe, token: str | None, weights: bool
 ) -> ModelSource:
     """A folder, an earlier run or a Hub id."""
-    if run := find_run(location, Path(recipe.output_dir)):
+    # A line named gpt2 must not stand in for the Hub's gpt2 in its own recipe.
+    may_be_run = key != "model.name" or Path(location).is_absolute()
+    if may_be_run and (run := find_run(location, Path(recipe.output_dir))):
         run.finished_training()
         location = str(run.model)
     if Path(location).is_absolute():
         folder = Path(location)
         if not folder.is_dir():
             raise UserError(f"{key}: there is no folder {folder}. Name a folder that holds a model, or a Hub id.")
-        files = [file for file in sorted(folder.iterdir()) if _matches(file, _SMALL_FILES + _SAFETENSORS + _PICKLED)]
-        hashes = {file.name: remembered_hash(file, cache_folder(recipe)) for file in files}
-        return ModelSource(path=folder, commit=value_hash(hashes))
+        return ModelSource(path=folder, commit=_content_hash(folder, recipe))
     return download(key, location, revision, token, weights)
+
+
+def _content_hash(folder: Path, recipe: Recipe) -> str:
+    files = [file for file in sorted(folder.iterdir()) if _matches(file, _SMALL_FILES + _SAFETENSORS + _PICKLED)]
+    return value_hash({file.name: remembered_hash(file, cache_folder(recipe)) for file in files})
 
 
 def download(key: str, hub_id: str, revision: str | None, token: str | None, weights: bool = True) -> ModelSource:
@@ -110,9 +115,11 @@ def download(key: str, hub_id: str, revision: str | None, token: str | None, wei
     return ModelSource(path=folder, hub_id=hub_id, commit=folder.name)
 
 
-def on_this_machine(source: ModelSource) -> Path | None:
+def on_this_machine(source: ModelSource, recipe: Recipe) -> Path | None:
     """The files of a model that a run pinned, fetched again if the run has moved or the cache was emptied."""
     if source.path is None or (source.path.is_dir() and _weight_files(source.path)):
+        if source.path and source.commit and not source.hub_id and _content_hash(source.path, recipe) != source.commit:
+            raise UserError(f"The model in {source.path} has changed since this run trained on it. Put it back.")
         return source.path
     if source.hub_id is None:
         raise UserError(f"This run was trained on the model in {source.path}, which is gone. Put it back there.")

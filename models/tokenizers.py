@@ -61,7 +61,9 @@ def set_up_chat(processor: Any, template: str | None) -> list[str]:
     if template == "chatml":
         add_special_tokens(tokenizer, ["<|im_start|>", "<|im_end|>"])
     if template:
-        processor.chat_template = tokenizer.chat_template = _read_template(template)
+        # A model that was pre-trained behind a BOS does badly without one.
+        needs_bos = template == "chatml" and tokenizer.encode("a")[0] == tokenizer.bos_token_id
+        processor.chat_template = tokenizer.chat_template = "{{- bos_token -}}\n" * needs_bos + _read_template(template)
     # A template that writes `eos_token` between other turns would change its text if the EOS changed.
     terminator = ChatTemplate(processor).terminator
     if "eos_token" not in str(processor.chat_template):

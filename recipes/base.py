@@ -19,7 +19,9 @@ from .fields import (
     Settings,
 )
 
-_SECRET_NAME = re.compile(r"(^|_)(ACCESS_KEY|API_?KEY|SECRET|PASSWORD|PASSWD|CREDENTIALS)(_|$)|(^|_)TOKEN$")
+SECRET_NAME = re.compile(
+    r"(^|_)(ACCESS_KEY|API_?KEY|SECRET|PASSWORD|PASSWD|CREDENTIALS|CONNECTION_STRING)(_|$)|(^|_)(TOKEN|KEY)$"
+)
 _SECRET_VALUE = re.compile(
     r"\bhf_[A-Za-z0-9]{30,}|^\w+://[^/\s]*:[^/\s]*@|^\w+://\S*[?&][\w-]*(?i:signature|sig|token)="
 )
@@ -214,7 +216,7 @@ class ComputeSettings(Settings):
     @classmethod
     def _no_secret_names(cls, env: dict[str, str]) -> dict[str, str]:
         for name in env:
-            if _SECRET_NAME.search(name.upper()):
+            if SECRET_NAME.search(name.upper()):
                 raise ValueError(f"{name} is a secret, and recipes are stored and shown. Set it in the environment")
         return env
 
@@ -229,6 +231,8 @@ class Recipe(Settings):
     optional_metrics: ClassVar[tuple[str, ...]] = ()
     # Values of `model.name` that the method builds from a config, with nothing to fetch.
     built_in_models: ClassVar[tuple[str, ...]] = ()
+    # Values of `train.optim` that the method builds itself.
+    own_optimizers: ClassVar[tuple[str, ...]] = ()
 
     method: str = Field(description="The training method.")
     name: str | None = Field(
@@ -263,7 +267,7 @@ class Recipe(Settings):
 
     def data_identity(self) -> dict[str, Any]:
         """The settings that decide the prepared data, beside the content of the files and the tokenizer."""
-        data = self.data.model_dump(exclude={"train", "validation", "test"}, exclude_defaults=True)
+        data = self.data.model_dump(exclude={"train", "validation", "test", "max_bad_fraction"}, exclude_defaults=True)
         return {
             "method": self.method,
             "data": data,

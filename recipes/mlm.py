@@ -102,6 +102,7 @@ class MLMRecipe(Recipe):
     fixed_metrics = ("loss", "perplexity", "masked_accuracy", "commonest_token_accuracy")
     optional_metrics = ("exact_match",)
     built_in_models = (FROM_SCRATCH,)
+    own_optimizers = ("ranger21",)
 
     method: Literal["mlm"] = Field("mlm", description="The training method.")
     model: MLMModelSettings = Field(description="The model to start from.")

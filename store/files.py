@@ -7,7 +7,7 @@ import os
 import shutil
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -57,9 +57,9 @@ def remove_folder(path: Path) -> None:
         shutil.rmtree(path.rename(_partial(path)))
 
 
-def remove_partials(folder: Path) -> None:
-    """Delete what killed writers left in `folder`. The caller holds its lock."""
-    for path in folder.glob(f"{PARTIAL}*"):
+def remove_partials(folder: Path, of: str = "") -> None:
+    """Delete what killed writers left in `folder`, or only those `of` one name. The caller holds its lock."""
+    for path in folder.glob(f"{PARTIAL}*{of}"):
         if path.is_dir():
             shutil.rmtree(path, ignore_errors=True)
         else:
@@ -106,9 +106,13 @@ def remembered_hash(path: Path, cache: Path) -> str:
     if status.st_size < 2**26:
         return file_hash(path)
     note = cache / "hashes" / value_hash(str(path.resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns)
-    if not note.is_file():
-        write_text(note, file_hash(path))
-    return note.read_text()
+    if note.is_file():
+        return note.read_text()
+    content_hash = file_hash(path)
+    # A run that has moved may name a cache where nothing can be written.
+    with suppress(OSError):
+        write_text(note, content_hash)
+    return content_hash
 
 
 def value_hash(*values: Any) -> str:

@@ -120,7 +120,12 @@ def _loading_code(summary: RunSummary, adapter: bool, repo_id: str) -> str:
     revision = f", revision={json.dumps(base.commit)}" if base.hub_id else ""
     if not base.hub_id:
         lines.append("# The base model was a local folder: give the path of your copy.")
-    lines.append(f"base = {model_class}.from_pretrained({json.dumps(_name(base, settings.name))}{revision}{trust})")
+    if settings.quantization != "none":
+        lines.append(
+            f"# Trained and scored on {settings.quantization} weights. Unquantised, answers may differ a little."
+        )
+    options = revision + trust + "".join(f", {key}={value!r}" for key, value in _public(settings.config).items())
+    lines.append(f"base = {model_class}.from_pretrained({json.dumps(_name(base, settings.name))}{options})")
     if departs:
         lines.append(f"base.generation_config = GenerationConfig.from_pretrained({repo})")
     if departs or settings.tokenizer.special_tokens or settings.tokenizer.name:

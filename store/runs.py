@@ -10,7 +10,7 @@ from ..errors import UserError
 from ..recipes import Recipe, load_recipe
 from ..recipes.loading import dump_recipe
 from ..recipes.user_code import code_identity
-from .files import has_files, locked, new_folder, value_hash, write_text
+from .files import has_files, locked, new_folder, remembered_hash, value_hash, write_text
 from .records import DataSummary, RunResult, Scores, StartingModel, StoredRecord, Training
 from .registry import Registry
 from .summary import RunSummary
@@ -117,6 +117,10 @@ def run_identity(recipe: Recipe, start: StartingModel, data_key: str) -> dict[st
     for section, key in (("model", "class"), ("train", "optim")):
         if key in settings[section]:
             settings[section][key] = code_identity(settings[section][key])
+    if recipe.train.resume_from_checkpoint:
+        files = sorted(path for path in Path(recipe.train.resume_from_checkpoint).glob("*") if path.is_file())
+        hashes = {file.name: remembered_hash(file, cache_folder(recipe)) for file in files}
+        settings["train"]["resume_from_checkpoint"] = value_hash(hashes)
     for section, _, key in (key.partition(".") for key in recipe.other_models()):
         settings.get(section, {}).pop(key, None)
     settings = {key: value for key, value in settings.items() if value != {}}

@@ -88,6 +88,8 @@ def direction(metric: str, scores: Scores | None) -> int:
 
 
 def status(result: RunResult) -> str:
+    if result.released and not result.gate.passed:
+        return "Released by hand, past the gate"
     if result.released:
         return "Released" if result.gate.judged else "Released, not judged"
     return {"refused": "Refused by the gate", "waiting": "Waiting for promotion"}.get(

@@ -49,7 +49,7 @@ def resolve_model(recipe: Recipe) -> StartingModel:
 @step
 def prepare_data(recipe: Recipe, start: StartingModel, files: Files) -> PreparedData:
     folder = prepared_folder(recipe, start, files)
-    if found := PreparedData.find(folder):
+    if found := PreparedData.find(folder, recipe.data.max_bad_fraction):
         _announce(found)
         return cached(found)
     logger.info("Preparing the data.")

@@ -106,7 +106,8 @@ def _questions(recipe: Recipe, data: PreparedData) -> str:
 def _starting_identity(recipe: Recipe, start: StartingModel, data: PreparedData) -> str:
     sources = [source.commit for source in (start.base, start.adapter, *start.others.values()) if source]
     model = recipe.model.model_dump(exclude={"name", "revision", "adapter", "tokenizer"}, exclude_defaults=True)
-    return value_hash(sources, model, recipe.lora.enabled, recipe.seed, folder_hash(data.processor))
+    code = code_identity(model.pop("class", ""))
+    return value_hash(sources, model, code, recipe.lora.enabled, recipe.seed, folder_hash(data.processor))
 
 
 def _trained(label: str, run: Run, before: ScoredModel) -> ScoredModel:

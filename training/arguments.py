@@ -41,6 +41,8 @@ def trainer_options(setup: TrainingSetup[Any], config_class: Any, **method_argum
 def training_arguments(setup: TrainingSetup[Any], config_class: Any, method_arguments: dict[str, Any]) -> Any:
     recipe, train, device = setup.recipe, setup.recipe.train, current_device()
     dtype = compute_dtype(recipe.model, device)
+    if dtype == torch.float16 and device.type != "cuda":
+        raise UserError("model.dtype: float16 trains only on CUDA. Set it to auto.")
     ours = {
         "output_dir": str(setup.run.checkpoints),
         "seed": recipe.seed,
@@ -76,13 +78,28 @@ def training_arguments(setup: TrainingSetup[Any], config_class: Any, method_argu
         raise UserError(f"train: {error}") from error
 
 
+def check_settings(recipe: Recipe) -> None:
+    """The part of the trainer's checks that needs no model, for `tuneyard check`."""
+    _choice("train.lr_scheduler_type", recipe.train.lr_scheduler_type, SchedulerType)
+    if ":" in (recipe.train.optim or ""):
+        import_object(recipe.train.optim or "", "train.optim")
+    elif recipe.train.optim not in recipe.own_optimizers:
+        _optimizer_name(recipe)
+    for key in recipe.train.extra:
+        _check_not_owned(key, {})
+
+
+def _check_not_owned(key: str, ours: dict[str, Any]) -> None:
+    if key in FAMILIAR_KEYS:
+        raise UserError(f"train.extra.{key} is set by Tuneyard. Here that is {FAMILIAR_KEYS[key]}.")
+    if key in ours or key in _OWNED or key.startswith(_OWNED_PREFIXES):
+        raise UserError(f"train.extra.{key} is decided by the recipe's own keys. Remove it.")
+
+
 def _check_extra(extra: dict[str, Any], config_class: Any, ours: dict[str, Any]) -> None:
     known = [field.name for field in dataclasses.fields(config_class) if field.init]
     for key in extra:
-        if key in FAMILIAR_KEYS:
-            raise UserError(f"train.extra.{key} is set by Tuneyard. Here that is {FAMILIAR_KEYS[key]}.")
-        if key in ours or key in _OWNED or key.startswith(_OWNED_PREFIXES):
-            raise UserError(f"train.extra.{key} is decided by the recipe's own keys. Remove it.")
+        _check_not_owned(key, ours)
         if key not in known:
             raise UserError(f"train.extra.{key} is no argument of {config_class.__name__}.{nearest(key, known)}")
 

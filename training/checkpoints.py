@@ -55,12 +55,13 @@ def is_whole(checkpoint: Path) -> bool:
     return tally is not None and has_files(checkpoint, tally.files)
 
 
-def newest_whole(folder: Path) -> Path | None:
+def remove_damaged(folder: Path) -> None:
+    """Leaves the newest checkpoint a whole one."""
     for checkpoint in reversed(all_checkpoints(folder)):
         if is_whole(checkpoint):
-            return checkpoint
+            return
         logger.warning("%s is incomplete, so the one before it is used.", checkpoint.name)
-    return None
+        remove_folder(checkpoint)
 
 
 def read_state(checkpoint: Path) -> tuple[int, History]:

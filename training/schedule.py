@@ -18,7 +18,8 @@ SECONDS_BETWEEN_SAVES = 300.0
 class Schedule(TrainerCallback):
     """Runs after the Trainer's own flow callback and overrules it."""
 
-    def __init__(self, trainer: StepTrainer, stop_requested: Callable[[], bool]) -> None:
+    def __init__(self, trainer: StepTrainer, stop_requested: Callable[[], bool], foreign: bool) -> None:
+        self.foreign = foreign  # training goes on from a checkpoint of another run
         self.trainer = trainer
         self.settings = trainer.setup.recipe.train
         self.stop_requested = stop_requested
@@ -27,6 +28,10 @@ class Schedule(TrainerCallback):
         self._loss: float | None = None
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        if self.foreign:
+            # Its validations were on other rows, and the best of them has no checkpoint here.
+            state.log_history = [entry for entry in state.log_history if "eval_loss" not in entry]
+            state.best_metric = state.best_global_step = state.best_model_checkpoint = None
         self._report(state)
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:

@@ -27,7 +27,10 @@ def run_trainer(trainer: StepTrainer, stop_requested: Callable[[], bool]) -> Non
     """Train to the end. The main process then writes model/ and training.json."""
     recipe, run, main = trainer.setup.recipe, trainer.setup.run, trainer.is_world_process_zero()
     _announce(trainer)
-    own = checkpoints.newest_whole(run.checkpoints)
+    if main:
+        checkpoints.remove_damaged(run.checkpoints)
+    trainer.accelerator.wait_for_everyone()
+    own = next(reversed(checkpoints.all_checkpoints(run.checkpoints)), None)
     foreign = Path(recipe.train.resume_from_checkpoint) if recipe.train.resume_from_checkpoint else None
     resume = own or foreign
     first_step, history = checkpoints.read_state(resume) if resume else (0, [])
@@ -39,7 +42,7 @@ def run_trainer(trainer: StepTrainer, stop_requested: Callable[[], bool]) -> Non
         trainer.tally = Tally.read(own / MANIFEST)
         trainer.tally.train_seconds += spent
 
-    schedule = Schedule(trainer, stop_requested)
+    schedule = Schedule(trainer, stop_requested, foreign=resume != own)
     trainer.add_callback(schedule)
     tracking = Tracking(recipe, run) if main else None
     if tracking:
@@ -92,7 +95,7 @@ def _save_model(trainer: StepTrainer, history: History, resumed_from: int | None
     (run.folder / "training.json").unlink(missing_ok=True)
     checkpoints.save_as_model(kept, run.model)
     model_hash = folder_hash(run.model)
-    warnings += embed_base_if_needed(run.model, trainer.setup.start.base, trainer.model)
+    warnings += embed_base_if_needed(run.model, trainer.setup.start.base, trainer.model, recipe.model.config)
     if trainer.saves_last_model:
         checkpoints.save_as_model(last, run.folder / "last_model")
     tally = Tally.read(last / MANIFEST)

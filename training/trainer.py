@@ -38,6 +38,10 @@ class StepTrainer(Trainer):
 
     def __init__(self, setup: TrainingSetup[Any], **options: Any) -> None:
         super().__init__(**options)
+        # TRL casts a quantised model's adapter to bfloat16, and PEFT leaves modules_to_save in the base's precision.
+        for weights in self.model.parameters():
+            if weights.requires_grad:
+                weights.data = weights.data.float()
         speed_up_linear_layers(self.model)
         self.setup = setup
         self.sharing: Sharing | None = None

@@ -5,7 +5,7 @@ from typing import Any
 
 from ...data.columns import Columns
 from ...errors import UnusableRow
-from ...models.adapters import add_adapter
+from ...models.adapters import train_on_text
 from ...models.loading import load_causal_lm
 from ...recipes import DPORecipe
 from .. import Method, Prediction, Request
@@ -17,10 +17,6 @@ from .trainer import SharedDPOTrainer, pieces_of
 
 # The chosen answers are much less likely once their log-probability has fallen by this share, and by this much.
 _FALL_SHARE, _FALL_NATS = 0.25, 2.0
-
-
-def make_trainable(model: Any, recipe: DPORecipe, tokens: list[int]) -> Any:
-    return add_adapter(model, recipe, tokens) if recipe.lora.enabled else model
 
 
 def predict(recipe: DPORecipe, model: Any, tokenizer: Any, request: Request) -> list[Prediction]:
@@ -59,7 +55,7 @@ def warn_of_unlikely_chosen_answers(after: dict[str, float], before: dict[str, f
 
 METHOD = Method(
     load_model=load_causal_lm,
-    make_trainable=make_trainable,
+    make_trainable=train_on_text,
     trainer=SharedDPOTrainer,
     pieces=pieces_of,
     score=score,

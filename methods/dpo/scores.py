@@ -72,13 +72,14 @@ def _add_answers(scoring: Scoring[DPORecipe], scores: list[RowScore], share_pref
     asked = [
         (row.content, pair_of(row.record), row_score)
         for row, row_score in zip(scoring.rows, scores, strict=True)
-        if settings.metrics or row.index < ANSWERS_WITHOUT_METRICS
+        if scoring.is_answered(row, ANSWERS_WITHOUT_METRICS)
     ]
+    pairs = (pair_of(row.record) for row in scoring.all_rows if scoring.is_answered(row, ANSWERS_WITHOUT_METRICS))
     answers = generate(
         scoring.model,
         tokenizer,
         [prompt_ids(pair[0]) for _, pair, _ in asked],
-        new_token_limit([len(_first_answer(side)) for _, pair, _ in asked for side in pair], settings.max_new_tokens),
+        new_token_limit([len(_first_answer(side)) for pair in pairs for side in pair], settings.max_new_tokens),
         scoring.micro_batch_tokens,
         share_prefix,
         lambda done, total: scoring.progress(total + done, 2 * total),

@@ -1,18 +1,11 @@
 """Chat SFT, as the pipeline sees it."""
 
-from typing import Any
-
-from ...models.adapters import add_adapter
+from ...models.adapters import train_on_text
 from ...models.loading import load_causal_lm
-from ...recipes import SFTRecipe
 from .. import Method
 from ..chat_prediction import predict_text
 from .scores import score
 from .trainer import SharedSFTTrainer, pieces_of
-
-
-def make_trainable(model: Any, recipe: SFTRecipe, tokens: list[int]) -> Any:
-    return add_adapter(model, recipe, tokens) if recipe.lora.enabled else model
 
 
 def warn_of_endless_answers(after: dict[str, float], before: dict[str, float]) -> list[str]:
@@ -26,7 +19,7 @@ def warn_of_endless_answers(after: dict[str, float], before: dict[str, float]) -
 
 METHOD = Method(
     load_model=load_causal_lm,
-    make_trainable=make_trainable,
+    make_trainable=train_on_text,
     trainer=SharedSFTTrainer,
     pieces=pieces_of,
     score=score,

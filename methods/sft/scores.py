@@ -1,10 +1,11 @@
 """Scores an SFT model on each test row: the loss of every answer, and what it generates for the last one."""
 
 from itertools import islice
+from typing import Any
 
 from ...data.chat_template import ChatTemplate
 from ...data.chat_tokens import length_limit, turn_ids
-from ...evaluation.answers import SAMPLES_WITHOUT_METRICS, add_answer, prompt_text
+from ...evaluation.answers import add_answer, prompt_text
 from ...evaluation.generation import generate, new_token_limit
 from ...evaluation.likelihood import likelihoods, loss_score, prepare_for_scoring
 from ...evaluation.metrics import load_metrics
@@ -34,12 +35,19 @@ def score(scoring: Scoring[SFTRecipe]) -> list[RowScore]:
     return scores
 
 
+def answer_limit(scoring: Scoring[Any]) -> int:
+    """The most tokens to generate, for records that hold the `spans` of their sequences."""
+    asked = (row for row in scoring.all_rows if "messages" in row.content and scoring.is_answered(row))
+    lengths = [end - start for start, end in (row.record["spans"][-1][-1] for row in asked)]
+    return new_token_limit(lengths, scoring.recipe.evaluate.max_new_tokens)
+
+
 def _add_answers(scoring: Scoring[SFTRecipe], scores: list[RowScore], share_prefix: bool) -> None:
     settings, tokenizer = scoring.recipe.evaluate, scoring.processor
     dialogues = [
         (row.content, score)
         for row, score in zip(scoring.rows, scores, strict=True)
-        if "messages" in row.content and (settings.metrics or row.index < SAMPLES_WITHOUT_METRICS)
+        if "messages" in row.content and scoring.is_answered(row)
     ]
     if not dialogues:
         return
@@ -51,7 +59,7 @@ def _add_answers(scoring: Scoring[SFTRecipe], scores: list[RowScore], share_pref
         scoring.model,
         tokenizer,
         [ids[index][0] for index in fitting],
-        new_token_limit([min(len(ids[index][1]), max_length) for index in fitting], settings.max_new_tokens),
+        answer_limit(scoring),
         scoring.micro_batch_tokens,
         share_prefix,
         lambda done, total: scoring.progress(total + 2 * done, 3 * total),

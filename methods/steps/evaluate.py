@@ -3,7 +3,6 @@
 import gc
 import json
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -13,7 +12,7 @@ from accelerate.utils import gather_object
 from ...errors import BadRow, TuneyardError, UserError
 from ...evaluation.metrics import load_metrics
 from ...evaluation.scoring import HeldOutRow, Scoring, mean_metrics, with_perplexity
-from ...models.devices import current_device
+from ...models.devices import join_processes
 from ...models.fast_linear import speed_up_linear_layers
 from ...models.memory import scoring_tokens
 from ...recipes import Recipe
@@ -28,7 +27,7 @@ from . import Channel, recipe_of
 
 def run(job: Job, channel: Channel) -> None:
     assert job.data and job.run_dir
-    recipe, state = recipe_of(job), PartialState(cpu=current_device().type == "cpu")
+    recipe, state = recipe_of(job), join_processes()
     rows = job.data.sample("test", recipe.evaluate.max_rows).select_columns(["row", "group"]).to_list()
     for scored in job.models:
         scores = _score(job, recipe, scored, rows, channel)
@@ -56,13 +55,13 @@ def _score(job: Job, recipe: Recipe, scored: ScoredModel, rows: list[dict[str, A
     def progress(done: int, total: int) -> None:
         channel.progress(Progress(label=f"Scoring {scored.label}", done=done, total=total))
 
-    mine = _encode(recipe, processor, rows, range(state.process_index, len(rows), state.num_processes))
+    encoded = _encode(recipe, processor, rows)
+    mine = encoded[state.process_index :: state.num_processes]
     budget = max(1, scoring_tokens(recipe) >> job.out_of_memory)
     earlier = {row.index: row for row in before.rows} if before else None
     with torch.no_grad():
-        results = (
-            method.score(Scoring(recipe, job.start, model, processor, mine, budget, progress, earlier)) if mine else []
-        )
+        scoring = Scoring(recipe, job.start, model, processor, mine, encoded, budget, progress, earlier)
+        results = method.score(scoring) if mine else []
     results = sorted(gather_object(results), key=lambda row: row.index)
     for row in results:
         row.group = f"{rows[row.index]['group']:016x}"
@@ -80,11 +79,11 @@ def _score(job: Job, recipe: Recipe, scored: ScoredModel, rows: list[dict[str, A
     )
 
 
-def _encode(recipe: Recipe, processor: Any, rows: list[dict[str, Any]], indices: Sequence[int]) -> list[HeldOutRow]:
+def _encode(recipe: Recipe, processor: Any, rows: list[dict[str, Any]]) -> list[HeldOutRow]:
     encoder = encoding(recipe.method).encoder(recipe, processor)
     encoded = []
-    for index in indices:
-        content = json.loads(rows[index]["row"])
+    for index, row in enumerate(rows):
+        content = json.loads(row["row"])
         try:
             encoded.append(HeldOutRow(index, content, encoder.encode(content).record))
         except (BadRow, UserError):

@@ -7,7 +7,7 @@ from typing import Any
 from ...data.preparation import prepare
 from ...data.prepared import PreparedData
 from ...data.rows import Encoder
-from ...store.files import locked
+from ...store.files import locked, remove_partials
 from ...store.records import Progress
 from .. import encoding, row_format
 from ..jobs import Job
@@ -29,5 +29,6 @@ def run(job: Job, channel: Channel) -> PreparedData:
         channel.progress(Progress(label="Preparing data", done=done, total=total))
 
     with locked(job.out.with_suffix(".lock"), "the same data"):
-        found = PreparedData.find(job.out)
+        remove_partials(job.out.parent, of=job.out.name)
+        found = PreparedData.find(job.out, recipe.data.max_bad_fraction)
         return found or prepare(recipe, job.files, row_format(recipe.method), open_encoder, job.out, progress)

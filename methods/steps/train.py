@@ -3,11 +3,10 @@
 from dataclasses import asdict
 from typing import Any
 
-from accelerate import PartialState
 from accelerate.utils import broadcast_object_list
 
 from ...evaluation.metrics import load_metrics
-from ...models.devices import current_device
+from ...models.devices import join_processes
 from ...models.memory import MemoryPlan, footprint, plan_memory
 from ...recipes import Recipe
 from ...store.files import remove_partials
@@ -42,7 +41,7 @@ def training_setup(job: Job, channel: Channel) -> TrainingSetup[Any]:
     recipe, run = recipe_of(job), Run(job.run_dir)
     # A metric that cannot be imported should not be found out after training.
     load_metrics(recipe.evaluate.metrics)
-    state = PartialState(cpu=current_device().type == "cpu")
+    state = join_processes()
     if state.is_main_process:
         run.checkpoints.mkdir(exist_ok=True)
         remove_partials(run.checkpoints)

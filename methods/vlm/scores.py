@@ -5,10 +5,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from ...data.chat_tokens import token_ids
 from ...data.images import load_image, thumbnail_uri
-from ...evaluation.answers import SAMPLES_WITHOUT_METRICS, add_answer, prompt_text
-from ...evaluation.generation import new_token_limit
+from ...evaluation.answers import add_answer, prompt_text
 from ...evaluation.likelihood import Likelihood, batch_likelihoods, loss_score, prepare_for_scoring
 from ...evaluation.metrics import BUILT_IN, Metric, load_metrics
 from ...evaluation.scoring import Scoring
@@ -16,6 +14,7 @@ from ...models.micro_batches import cut, sequence_piece
 from ...recipes import VLMRecipe
 from ...recipes.vlm import can_render_svg
 from ...store.records import RowScore
+from ..sft.scores import answer_limit
 from .answers import generate_answers
 from .batches import NO_SHARING, Batcher
 from .encoding import VLMEncoder, sequences_of
@@ -43,9 +42,12 @@ def score(scoring: Scoring[VLMRecipe]) -> list[RowScore]:
     answered = [
         (row.content, row_score)
         for row, row_score in zip(scoring.rows, scores, strict=True)
-        if recipe.evaluate.metrics or row.index < SAMPLES_WITHOUT_METRICS
+        if scoring.is_answered(row)
     ]
-    add_answers(recipe, model, batcher, answered, budget, lambda done, total: scoring.progress(total + done, 2 * total))
+    limit = answer_limit(scoring)
+    add_answers(
+        recipe, model, batcher, answered, budget, limit, lambda done, total: scoring.progress(total + done, 2 * total)
+    )
     for content, row_score in answered:
         if row_score.index < _ROWS_WITH_PICTURES:
             _add_pictures(row_score, content)
@@ -66,6 +68,7 @@ def add_answers(
     batcher: Batcher,
     rows: Sequence[tuple[dict[str, Any], RowScore]],
     budget: int,
+    limit: int,
     progress: Callable[[int, int], None] = lambda done, total: None,
 ) -> None:
     """Generate the last answer of each row's content, and add it and its metrics to the row's score."""
@@ -77,8 +80,6 @@ def add_answers(
         if len(prompt.ids) < encoder.max_length:
             prompts.append(prompt)
             asked.append((content, row_score, encoder.template.turns(messages, tools)[-1].answer.removeprefix(" ")))
-    lengths = [min(len(token_ids(encoder.tokenizer, reference)) + 1, encoder.max_length) for *_, reference in asked]
-    limit = new_token_limit(lengths, recipe.evaluate.max_new_tokens)
     answers = generate_answers(model, batcher, prompts, limit, budget, progress)
     for (content, row_score, reference), answer in zip(asked, answers, strict=True):
         row_score.prompt = prompt_text(content["messages"][:-1]) or None

@@ -8,6 +8,7 @@ from accelerate.utils import gather_object
 from trl import SFTConfig, SFTTrainer
 
 from ...data.chat_tokens import show_sequences
+from ...evaluation.generation import new_token_limit
 from ...evaluation.scoring import mean_metrics
 from ...models.micro_batches import Piece, sequence_piece
 from ...models.sharing import share_prefixes
@@ -57,9 +58,12 @@ class VLMTrainer(StepTrainer, SFTTrainer):
         setup, count = self.setup, self.setup.recipe.evaluate.validation_rows
         if not count:
             return {}
-        rows = list(setup.data.sample("validation", count)["row"])[self.args.process_index :: self.args.world_size]
+        sample = setup.data.sample("validation", count)
+        lengths = [end - start for start, end in (spans[-1][-1] for spans in sample["spans"])]
+        limit = new_token_limit(lengths, setup.recipe.evaluate.max_new_tokens)
+        rows = list(sample["row"])[self.args.process_index :: self.args.world_size]
         answered = [(json.loads(row), RowScore(index=index, values={})) for index, row in enumerate(rows)]
-        add_answers(setup.recipe, self.model, self.batcher, answered, setup.memory.micro_batch_tokens)
+        add_answers(setup.recipe, self.model, self.batcher, answered, setup.memory.micro_batch_tokens, limit)
         return mean_metrics(gather_object([score for _, score in answered]))
 
 

@@ -98,3 +98,10 @@ def test_several_cores_prepare_the_same_rows_as_one(sft_recipe, monkeypatch):
     together = prepare(sft_recipe()).data
     assert together.split("train").to_list() == alone.split("train").to_list()
     assert together.test_key == alone.test_key
+
+
+def test_a_broken_test_file_is_not_hidden_by_a_large_training_file_nor_by_the_cache(sft_recipe, tmp_path):
+    test = write_rows(tmp_path / "test.jsonl", [*colour_rows(2, 500), {"prompt": "Hi", "completion": ""}])
+    assert prepare(sft_recipe(f"data.test={test}", "data.max_bad_fraction=0.5")).data.summary.rows.test == 2
+    with pytest.raises(UserError, match=r"1 of 3 rows in data\.test are bad"):
+        prepare(sft_recipe(f"data.test={test}"))

@@ -1,7 +1,6 @@
 import pytest
 import torch
 
-from tuneyard.errors import UserError
 from tuneyard.models import memory
 from tuneyard.models.devices import compute_dtype
 from tuneyard.models.memory import Footprint, plan_memory
@@ -20,11 +19,6 @@ from tuneyard.recipes.base import ModelSettings
 def test_the_precision_suits_the_device(device, has_bf16, expected, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda including_emulation: has_bf16)
     assert compute_dtype(ModelSettings(name="x"), torch.device(device)) == expected
-
-
-def test_float16_on_a_cpu_is_refused():
-    with pytest.raises(UserError, match="only on CUDA"):
-        compute_dtype(ModelSettings(name="x", dtype="float16"), torch.device("cpu"))
 
 
 @pytest.mark.parametrize(("longest_row", "tokens", "checkpointing"), [(500, 700, False), (800, 1400, True)])

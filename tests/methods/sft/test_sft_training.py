@@ -6,7 +6,7 @@ import pytest
 import torch
 from datasets import Dataset
 from peft import AutoPeftModelForCausalLM, LoraConfig
-from transformers import AutoModelForCausalLM, AutoTokenizer, pipeline
+from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig, pipeline
 from trl import SFTConfig, SFTTrainer
 
 from support.steps import prepare, relative_error, weights_in
@@ -272,6 +272,7 @@ def test_the_optimizer_and_attention_are_the_ones_that_the_recipe_names(sft_reci
         ("lora.target_modules=[q_proj,lm_head]", "lora.modules_to_save"),
         ("model.config.hiden_size=4", "no setting hiden_size"),
         ("model.attention=quick", "model.attention"),
+        ("model.dtype=float16", "only on CUDA"),
         ("evaluate.metrics=[nowhere:metric]", "importing nowhere failed"),
     ],
 )
@@ -290,6 +291,31 @@ def test_modules_to_save_are_trained_whole_and_survive_a_merge(sft_recipe, tmp_p
     assert not torch.equal(merged.lm_head.weight, AutoModelForCausalLM.from_pretrained(base).lm_head.weight)
     ours = saved_model(prepared.recipe, prepared.start.base, prepared.run.model)[0]
     torch.testing.assert_close(merged(ids).logits, ours(ids).logits, atol=1e-4, rtol=1e-4)
+
+
+def test_an_adapter_on_a_base_that_is_stored_quantised_merges_into_whole_weights(sft_recipe, tiny_llama, tmp_path):
+    quantised = AutoModelForCausalLM.from_pretrained(
+        tiny_llama, quantization_config=BitsAndBytesConfig(load_in_4bit=True), device_map="cpu"
+    )
+    for part in (quantised, AutoTokenizer.from_pretrained(tiny_llama)):
+        part.save_pretrained(tmp_path / "base")
+    prepared = prepare(sft_recipe(f"model.name={tmp_path / 'base'}", "train.max_steps=2"))
+    prepared.train()
+    export(prepared.recipe, prepared.start.base, prepared.run.model, tmp_path / "merged")
+    merged, ids = AutoModelForCausalLM.from_pretrained(tmp_path / "merged"), torch.arange(9)[None]
+    assert {weights.dtype for weights in merged.parameters()} == {torch.float32}
+    ours = saved_model(prepared.recipe, prepared.start.base, prepared.run.model)[0]
+    torch.testing.assert_close(merged(ids).logits, ours(ids).logits, atol=1e-3, rtol=1e-3)
+
+
+def test_a_changed_config_is_served_with_the_adapter_and_a_changed_base_is_refused(sft_recipe, tmp_path):
+    base = save_model(tmp_path / "base", tokenizer=make_tokenizer(eos_token="<|im_end|>"))
+    prepared = prepare(sft_recipe(f"model.name={base}", "model.config.rms_norm_eps=0.5", "train.max_steps=1"))
+    prepared.train()
+    assert AutoModelForCausalLM.from_pretrained(prepared.run.model).config.rms_norm_eps == 0.5
+    save_model(base, seed=1)
+    with pytest.raises(UserError, match="has changed since"):
+        saved_model(prepared.recipe, prepared.start.base, prepared.run.model)
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
