@@ -2,6 +2,7 @@
 
 import argparse
 import errno
+import gc
 import os
 import sys
 from collections.abc import Callable, Sequence
@@ -10,6 +11,7 @@ from importlib.metadata import version
 from typing import Any, NoReturn
 
 from ..errors import TuneyardError, UserError
+from .deploy_options import deploy_arguments, ui_arguments
 
 _RUN_HELP = "a run's folder or id, or the name of a recipe in runs/ for its current release"
 
@@ -39,7 +41,20 @@ def flow_main(method: str) -> NoReturn:
     _execute("run", parser.parse_intermixed_args(namespace=argparse.Namespace(flow=method)))
 
 
+def retrain_main() -> NoReturn:
+    """The command line of `python flows/retrain_flow.py`."""
+    parser = argparse.ArgumentParser(description="Train a recipe of any method if its data or settings are new.")
+    _recipe_and_overrides(parser)
+    parser.add_argument(
+        "--start-from", choices=("base", "release"), default="base", help="the recipe's model, or the current release"
+    )
+    _json(parser)
+    _execute("retrain", parser.parse_intermixed_args())
+
+
 def _execute(command: str, arguments: argparse.Namespace) -> NoReturn:
+    # At Python's default, the collector takes a quarter of the time that the libraries need to load.
+    gc.set_threshold(100_000)
     for stream in (sys.stdout, sys.stderr):
         if hasattr(stream, "reconfigure"):
             stream.reconfigure(errors="backslashreplace")
@@ -50,7 +65,7 @@ def _execute(command: str, arguments: argparse.Namespace) -> NoReturn:
         _fail(str(error), 2 if isinstance(error, UserError) else 1)
     except KeyboardInterrupt:
         again = "The same command without --fresh" if getattr(arguments, "fresh", False) else "The same command"
-        _fail(f"Stopped. {again} goes on from here." if command == "run" else "Stopped.", 130)
+        _fail(f"Stopped. {again} goes on from here." if command in ("run", "retrain") else "Stopped.", 130)
     except BrokenPipeError:
         # The reader has seen enough, as `head` does. Python would complain again as it closes the stream.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
@@ -98,9 +113,13 @@ def _init(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--out", metavar="FILE", help="the recipe to write (default: METHOD.yaml; - prints it)")
 
 
-def _check(parser: argparse.ArgumentParser) -> None:
+def _recipe_and_overrides(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("recipe", metavar="RECIPE", help="a YAML recipe")
     _overrides(parser)
+
+
+def _check(parser: argparse.ArgumentParser) -> None:
+    _recipe_and_overrides(parser)
     parser.add_argument("--show", type=_count, default=2, metavar="N", help="show the first N kept rows (default: 2)")
     _json(parser)
 
@@ -140,6 +159,22 @@ def _promote(parser: argparse.ArgumentParser) -> None:
     _json(parser)
 
 
+def _runs(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "runs",
+        nargs="*",
+        metavar="RUN",
+        help="a recipe's name or a folder to list (default: runs/), or runs to compare",
+    )
+    _json(parser)
+
+
+def _rollback(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("name", metavar="NAME", help="a recipe file, its name in runs/, or its folder of runs")
+    parser.add_argument("--to", metavar="RUN", help="the release to restore (default: the one before the current)")
+    _json(parser)
+
+
 COMMANDS: dict[str, tuple[Callable[[argparse.ArgumentParser], Any], str]] = {
     "init": (_init, "write a short commented recipe"),
     "rows": (_rows, "print a data file as it is read, as JSON Lines"),
@@ -147,6 +182,11 @@ COMMANDS: dict[str, tuple[Callable[[argparse.ArgumentParser], Any], str]] = {
     "run": (_run, "train, evaluate and release; running again resumes or reuses"),
     "predict": (_predict, "try a trained model"),
     "export": (_export, "merge an adapter into its base model"),
+    "runs": (_runs, "list runs, or compare them"),
     "promote": (_promote, "release a run that waits or was refused"),
+    "rollback": (_rollback, "restore the previous release, on the Hub too"),
     "push": (_push, "publish a released run to the Hub"),
+    "ui": (ui_arguments, "put recipes in the Prefect UI, and run them in this process"),
+    "deploy": (deploy_arguments, "put recipes on a Prefect work pool"),
+    "join": (_recipe_and_overrides, "lend this machine to a run that trains on several"),
 }

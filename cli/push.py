@@ -4,9 +4,8 @@ from argparse import Namespace
 
 from ..errors import UserError
 from ..recipes.loading import with_overrides
-from ..store.files import locked
-from ..store.registry import Registry
-from .run_reference import require_result, require_run
+from ..store.registry import Registry, deciding_releases
+from .run_reference import require_run
 from .terminal import log_plainly, print_json, quiet_libraries
 
 
@@ -18,15 +17,15 @@ def command(arguments: Namespace) -> None:
             raise UserError(
                 f"{override.partition('=')[0]}: only hub settings can change here, as in hub.repo_id=you/model."
             )
-    recipe, result = with_overrides(run.recipe(), arguments.overrides), require_result(run)
+    recipe, result = with_overrides(run.recipe(), arguments.overrides), run.finished_result()
     if not recipe.hub.repo_id:
         raise UserError("The run's recipe names no repository. Add hub.repo_id=you/model to the command.")
-    if not Registry.of(run.line).has_released(run.id):
-        raise UserError(f"Run {run.id} was not released, so it is not published. `tuneyard promote` overrules that.")
     from ..tasks.publishing import push, write_outcome
 
     log_plainly()
-    with locked(run.folder / ".lock", f"run {run.id}"):
+    with run.locked(), deciding_releases(run.line):
+        if run.id not in Registry.of(run.line).standing:
+            raise UserError(f"Run {run.id} is not released, so it is not published. `tuneyard promote` overrules that.")
         result = push(recipe, run, result)
         write_outcome(recipe, run, result)
     if arguments.json:

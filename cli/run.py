@@ -2,6 +2,7 @@
 
 from argparse import Namespace
 from pathlib import Path
+from typing import Any
 
 from .. import examples
 from ..errors import UserError
@@ -14,13 +15,17 @@ from .terminal import log_plainly, print_json, quiet_libraries
 
 def command(arguments: Namespace) -> None:
     recipe = _recipe(arguments.recipe, arguments.overrides, arguments.flow)
+    run_flow(recipe.method, recipe, arguments.json, fresh=arguments.fresh)
+
+
+def run_flow(name: str, recipe: Recipe, as_json: bool, **parameters: Any) -> None:
     quiet_libraries()
     from .. import flows
 
     log_plainly()
     require_server()
-    result = getattr(flows, f"{recipe.method}_flow")(recipe, fresh=arguments.fresh)
-    if arguments.json:
+    result = getattr(flows, f"{name}_flow")(recipe, **parameters)
+    if as_json:
         print_json(result.model_dump(mode="json"), indent=2)
     else:
         print_result(result)

@@ -1,12 +1,15 @@
-"""Finds the run that a command's RUN argument stands for."""
+"""Finds the run, or the line of releases, that a command's argument stands for."""
+
+from pathlib import Path
 
 from ..errors import UserError
-from ..store.records import RunResult
-from ..store.runs import Run, find_run
+from ..recipes import load_recipe
+from ..store.runs import Run, all_runs, find_run, line_folder
 
 
 def require_run(reference: str) -> Run:
-    run = find_run(reference)
+    line = find_line(reference)
+    run = find_run(str(line) if line else reference)
     if run is None:
         raise UserError(
             f"{reference} is not a run. Name a folder such as runs/NAME/ID, or runs/NAME for its current release."
@@ -15,8 +18,16 @@ def require_run(reference: str) -> Run:
     return run
 
 
-def require_result(run: Run) -> RunResult:
-    result = run.result()
-    if result is None:
-        raise UserError(f"Run {run.id} has not been through the gate. Run its recipe again to finish it.")
-    return result
+def find_line(reference: str) -> Path | None:
+    """By its folder, its name in runs/, or its recipe file."""
+    path = Path(reference).expanduser()
+    is_recipe = path.suffix in (".yaml", ".yml") and path.is_file()
+    folders = [line_folder(load_recipe(path))] if is_recipe else [path, Path("runs") / reference]
+    return next((folder.resolve() for folder in folders if all_runs(folder)), None)
+
+
+def require_line(reference: str) -> Path:
+    line = find_line(reference)
+    if line is None:
+        raise UserError(f"{reference} has no runs. Give a recipe file, its name, or its folder such as runs/NAME.")
+    return line

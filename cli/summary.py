@@ -1,7 +1,5 @@
 """Prints the end of a run in the terminal."""
 
-import re
-
 from rich import box
 from rich.console import Console
 from rich.table import Table
@@ -9,8 +7,7 @@ from rich.text import Text
 
 from ..store.records import RunResult
 from ..store.wording import count, duration, metric_rows, status
-
-_CONTROL_CHARACTERS = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]")
+from .terminal import printable
 
 
 def print_result(result: RunResult) -> None:
@@ -19,7 +16,7 @@ def print_result(result: RunResult) -> None:
 
     def line(label: str, style: str, text: str) -> None:
         # soft_wrap leaves wrapping to the terminal, so a path can be copied whole.
-        console.print(Text.assemble((_printable(label, console), style), _printable(text, console)), soft_wrap=True)
+        console.print(Text.assemble((printable(label), style), printable(text)), soft_wrap=True)
 
     console.print()
     line(result.name, "bold", f"  {_work(result)}")
@@ -56,11 +53,5 @@ def _table(result: RunResult, console: Console) -> Table:
     for heading in ("Before", "After", "Change"):
         table.add_column(heading, justify="right", overflow="fold")
     for row in metric_rows(result):
-        table.add_row(Text(_printable(row.name, console)), row.before, Text(row.after, "bold"), row.change)
+        table.add_row(Text(printable(row.name)), row.before, Text(row.after, "bold"), row.change)
     return table
-
-
-def _printable(text: str, console: Console) -> str:
-    """Spells out the characters that the console cannot encode, and those that it would obey."""
-    text = _CONTROL_CHARACTERS.sub(lambda match: f"\\x{ord(match[0]):02x}", text)
-    return text.encode(console.encoding, "backslashreplace").decode(console.encoding)

@@ -3,8 +3,11 @@
 import json
 import logging
 import os
+import re
 import sys
 from typing import Any
+
+_CONTROL_CHARACTERS = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]")
 
 
 class _PlainLines(logging.Handler):
@@ -36,3 +39,20 @@ def quiet_libraries() -> None:
 def print_json(value: Any, indent: int | None = None) -> None:
     utf8 = (sys.stdout.encoding or "").lower().replace("-", "") == "utf8"
     print(json.dumps(value, ensure_ascii=not utf8, indent=indent, default=str))
+
+
+def print_table(headings: list[str], rows: list[list[str]]) -> None:
+    """Plain columns that are never folded, so that a run's id can be copied."""
+    lines = [[printable(" ".join(cell.split())) for cell in row] for row in (headings, *rows)]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    for line in lines:
+        print("  ".join(map(str.ljust, line, widths)).rstrip())
+
+
+def printable(text: str) -> str:
+    """Spells out the characters that the console cannot encode, and those that it would obey."""
+    text, encoding = (
+        _CONTROL_CHARACTERS.sub(lambda match: f"\\x{ord(match[0]):02x}", text),
+        sys.stdout.encoding or "utf-8",
+    )
+    return text.encode(encoding, "backslashreplace").decode(encoding)

@@ -5,6 +5,10 @@ import json
 import os
 import re
 import shutil
+import time
+from contextlib import suppress
+from datetime import datetime
+from email.utils import parsedate_to_datetime
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -12,9 +16,9 @@ from ..errors import TransientError, TuneyardError, UserError
 from ..store.files import file_hash, locked, new_folder, remove_folder, remove_partials, value_hash, write_text
 from .file_kinds import row_files
 
-# What the file systems call the mark of a file's version, in lower case.
-_VERSION_KEYS = {"etag", "md5hash", "content-md5", "generation", "blob_id", "mtime", "created"}
-_VERSION_KEYS |= {"lastmodified", "last-modified", "last_modified", "updated", "modify"}
+# What the file systems call the time of a file's last change, and any mark of its version, in lower case.
+_TIME_KEYS = ("mtime", "lastmodified", "last-modified", "last_modified", "updated", "created")
+_VERSION_KEYS = {"etag", "md5hash", "content-md5", "generation", "blob_id", "modify", *_TIME_KEYS}
 _PACKAGES = {"s3": "s3fs", "s3a": "s3fs", "gs": "gcsfs", "gcs": "gcsfs", "az": "adlfs", "abfs": "adlfs"}
 _PACKAGES |= {"http": "aiohttp", "https": "aiohttp", "sftp": "paramiko", "ssh": "paramiko"}
 _COPIES_KEPT = 2  # a run that began before the data changed may still be reading the older one
@@ -106,6 +110,7 @@ def _copy(filesystem: Any, files: dict[str, dict[str, Any]], home: Path) -> Path
                 _link(last / name, folder / name)
             else:
                 filesystem.get_file(info["name"], str(folder / name))
+                os.utime(folder / name, (time.time(), _modified(info)))
         write_text(folder / _VERSIONS, json.dumps(versions))
         copy = home / value_hash({name: versions[name] or file_hash(folder / name) for name in files})
     remove_folder(copy)
@@ -123,6 +128,16 @@ def _version(info: dict[str, Any]) -> str | None:
     """None when the server gives only a size, which an edit can leave as it was."""
     marks = {key: str(value) for key, value in info.items() if key.lower() in _VERSION_KEYS and value}
     return value_hash(marks, info.get("size")) if marks else None
+
+
+def _modified(info: dict[str, Any]) -> float:
+    """Seconds since 1970, or 0 when the server does not tell."""
+    values = {key.lower(): value for key, value in info.items()}
+    value = next(filter(None, map(values.get, _TIME_KEYS)), 0)
+    for parse in (datetime.fromisoformat, parsedate_to_datetime) if isinstance(value, str) else ():
+        with suppress(ValueError):
+            return parse(value).timestamp()
+    return value.timestamp() if isinstance(value, datetime) else value if isinstance(value, int | float) else 0
 
 
 def _copies(home: Path) -> list[Path]:

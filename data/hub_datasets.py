@@ -11,8 +11,8 @@ _LOCATION = re.compile(r"(?P<repo>[^@:]+)(@(?P<revision>[^:]+))?(:(?P<config>[^:
 _SPLIT_NAMES = {"train": ["train"], "validation": ["validation", "valid", "val", "dev", "eval"], "test": ["test"]}
 
 
-def fetch_dataset(location: str, split: str) -> tuple[str, list[Path]]:
-    """The content hash and the Arrow files of `owner/name[@revision][:config][:split]`."""
+def fetch_dataset(location: str, split: str) -> tuple[str, list[Path], float | None]:
+    """The content hash, Arrow files and time of change of `owner/name[@revision][:config][:split]`."""
     where = f"data.{split}: {location}"
     if not (parts := _LOCATION.fullmatch(location)):
         raise UserError(
@@ -25,18 +25,23 @@ def fetch_dataset(location: str, split: str) -> tuple[str, list[Path]]:
     from huggingface_hub import HfApi
 
     try:
-        commit = HfApi().dataset_info(parts["repo"], revision=parts["revision"], timeout=30).sha
+        info = HfApi().dataset_info(parts["repo"], revision=parts["revision"], timeout=30)
         import datasets
 
         datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False  # a ping that HF_HUB_DISABLE_TELEMETRY does not stop
         # The prefix keeps a local folder of the same name from being read instead.
-        splits = datasets.load_dataset(f"hf://datasets/{parts['repo']}", config, revision=commit)
+        splits = datasets.load_dataset(f"hf://datasets/{parts['repo']}", config, revision=info.sha)
     except Exception as error:
         raise _explained(error, where) from None
     mend = f"Name one, like {location.partition(':')[0]}:{config or ''}:{next(iter(splits), 'train')}."
     chosen = pick_split(list(splits), named_split or split, where, mend)
     rows = splits[chosen]
-    return value_hash(commit, rows.config_name, chosen), [Path(file["filename"]) for file in rows.cache_files]
+    files = [Path(file["filename"]) for file in rows.cache_files]
+    return (
+        value_hash(info.sha, rows.config_name, chosen),
+        files,
+        info.last_modified.timestamp() if info.last_modified else None,
+    )
 
 
 def pick_split(splits: Sequence[str], wanted: str, where: str, mend: str) -> str:

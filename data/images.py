@@ -2,6 +2,7 @@
 
 import base64
 import hashlib
+import struct
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -59,7 +60,10 @@ def load_image(location: str) -> Image.Image:
     """8-bit RGB, upright, and on white where it was transparent. Of an animation, the first frame."""
     with _stream(location) as stream, _opened(stream, _name(location)) as stored:
         stored.load()
-        image = _eight_bits(_from_cmyk(ImageOps.exif_transpose(stored)))
+        # A viewer shows a picture with damaged EXIF data as it is stored.
+        with suppress(SyntaxError, ValueError, TypeError, OSError, struct.error):
+            ImageOps.exif_transpose(stored, in_place=True)
+        image = _eight_bits(_from_cmyk(stored))
         if image.has_transparency_data:
             image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
         return image.convert("RGB")

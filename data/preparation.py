@@ -20,8 +20,9 @@ from numpy.typing import NDArray
 
 from ..errors import BadRow, UnusableRow, UserError
 from ..recipes import Recipe
-from ..store.files import file_sizes, new_folder, remove_folder
+from ..store.files import file_sizes, new_folder, remembered_hash, remove_folder, value_hash
 from ..store.records import DataSummary, RowCounts
+from ..store.runs import cache_folder
 from .cores import usable_cores
 from .ledger import Ledger, describe
 from .prepared import DROPPED, MANIFEST, TRAINED_GROUPS, PreparedData
@@ -64,9 +65,9 @@ class _Stage:
     def rows(self, chunk: Path) -> list[_Staged]:
         return [row for row in pickle.loads(chunk.read_bytes()) if self.splits[row.index] != LEFT_OUT]
 
-    def training_rows(self) -> Iterator[dict[str, Any]]:
+    def contents(self, split: int = TRAIN) -> Iterator[dict[str, Any]]:
         for chunk in self.chunks:
-            yield from (json.loads(row.content) for row in self.rows(chunk) if self.splits[row.index] == TRAIN)
+            yield from (json.loads(row.content) for row in self.rows(chunk) if self.splits[row.index] == split)
 
 
 @dataclass
@@ -94,11 +95,12 @@ def prepare(
         ledger = Ledger(listing)
         stage, warnings = _stage(recipe, files, row_format, ledger, out / "stage")
         rows_read = len(stage.groups) + ledger.dropped.total()
-        given, sampled = (np.bincount(stage.given[rows], minlength=3) for rows in (..., stage.splits != LEFT_OUT))
+        given, sampled = (_counts(keys) for keys in (stage.given, stage.given[stage.splits != LEFT_OUT]))
         _stop_if_bad(recipe, ledger, stage.unreadable, given + stage.unreadable)
         _stop_if_empty(recipe, ledger, rows_read, int((stage.splits == TRAIN).sum()))
-        encoder, encoder_warnings = open_encoder(stage.training_rows, out / "processor")
+        encoder, encoder_warnings = open_encoder(stage.contents, out / "processor")
         written = _write_splits(stage, encoder, ledger, out, progress)
+        test_key = value_hash(written.test_key, _linked_test_files(recipe, stage, row_format))
         # Only the sample of data.max_rows is encoded, so it stands for the rest.
         bad = np.round(written.bad * given / np.maximum(sampled, 1)) + stage.unreadable
         bad_fraction = _stop_if_bad(recipe, ledger, bad, given + stage.unreadable)
@@ -106,7 +108,7 @@ def prepare(
         remove_folder(out / "stage")
         listing.close()
 
-        np.save(out / TRAINED_GROUPS, np.unique(stage.groups[stage.splits < TEST]))
+        np.save(out / TRAINED_GROUPS, stage.groups[stage.splits < TEST])
         left_out = int((stage.splits == LEFT_OUT).sum())
         lengths = np.percentile(written.lengths, [0, 50, 95, 100], method="nearest")
         summary = DataSummary(
@@ -124,7 +126,7 @@ def prepare(
         prepared = PreparedData(
             folder=Path(),
             key=folder.name,
-            test_key=written.test_key,
+            test_key=test_key,
             summary=summary,
             bad_fraction=bad_fraction,
             sizes=file_sizes(out),
@@ -164,9 +166,20 @@ def _stage(
                 spill()
                 characters = 0
     spill()
-    hashes, keys = np.array(groups, dtype=np.uint64), np.array(given, dtype=np.uint8)
+    hashes, keys = np.frombuffer(groups, dtype=np.uint64), np.frombuffer(given, dtype=np.uint8)
     splits, split_warnings = assign_splits(hashes, keys, recipe.data, recipe.seed)
     return _Stage(chunks, hashes, splits, keys, unreadable), [*warnings, *split_warnings]
+
+
+def _counts(keys: Splits) -> NDArray[np.int64]:
+    return np.array([np.count_nonzero(keys == split) for split in range(len(SPLITS))])
+
+
+def _linked_test_files(recipe: Recipe, stage: _Stage, row_format: RowFormat) -> list[str]:
+    """Scores are cached by the test rows, and a row may point at a file that has changed."""
+    linked = row_format.linked_files
+    paths = {path for content in stage.contents(TEST) for path in linked(content)} if linked else set()
+    return [remembered_hash(path, cache_folder(recipe)) for path in sorted(paths)]
 
 
 def _stop_if_bad(recipe: Recipe, ledger: Ledger, bad: Iterable[int], rows: Iterable[int]) -> float:

@@ -21,6 +21,7 @@ class DataFile(Record):
     format: Format
     paths: list[Path]  # one file, or the shards of a saved or Hub data set
     folder: Path | None = None  # what a relative path in a row is relative to; None for remote data
+    modified: float | None = None  # seconds since 1970, where its store tells
 
 
 def find_files(locations: Sequence[str], split: str, cache: Path) -> list[DataFile]:
@@ -40,8 +41,8 @@ def _files_at(location: str, split: str, cache: Path) -> list[DataFile]:
     elif Path(location).is_absolute():
         name, files = _shown(Path(location)), _local_files(location, split)
     else:
-        content_hash, shards = fetch_dataset(location, split)
-        return [DataFile(name=location, content_hash=content_hash, format="arrow", paths=shards)]
+        content_hash, shards, modified = fetch_dataset(location, split)
+        return [DataFile(name=location, content_hash=content_hash, format="arrow", paths=shards, modified=modified)]
     if not files:
         raise UserError(f"data.{split}: there is no data file in {name}. A data file's name ends in one of {ENDINGS}.")
     return files
@@ -110,12 +111,14 @@ def _is_saved_dataset(folder: Path) -> bool:
 
 
 def _data_file(source: Path, name: str, folder: Path | None) -> DataFile:
-    if not source.is_dir():
-        kind = format_of(source, name)
-        return DataFile(name=name, content_hash=file_hash(source), format=kind, paths=[source], folder=folder)
-    shards = _shards(source, name)
-    content_hash = value_hash(*map(file_hash, shards))
-    return DataFile(name=name, content_hash=content_hash, format="arrow", paths=shards, folder=folder)
+    if source.is_dir():
+        kind: Format = "arrow"
+        paths = _shards(source, name)
+        content_hash = value_hash(*map(file_hash, paths))
+    else:
+        kind, paths, content_hash = format_of(source, name), [source], file_hash(source)
+    modified = max((path.stat().st_mtime for path in paths), default=0) or None
+    return DataFile(name=name, content_hash=content_hash, format=kind, paths=paths, folder=folder, modified=modified)
 
 
 def _shards(folder: Path, name: str) -> list[Path]:

@@ -24,20 +24,18 @@ def assign_splits(groups: Hashes, given: Splits, data: DataSettings, seed: int) 
     splits = given.copy()
     pool = given == TRAIN
     # Test rows come from the low end and validation rows from the high one, so either share can change alone.
-    position = groups / 2.0**64
     if not data.test:
-        splits[pool & (position < data.test_fraction)] = TEST
+        splits[pool & (groups < int(data.test_fraction * 2**64))] = TEST
     if not data.validation and data.validation_fraction:
-        splits[pool & (position >= 1 - data.validation_fraction)] = VALIDATION
+        splits[pool & (groups >= int((1 - data.validation_fraction) * 2**64))] = VALIDATION
     if not (splits == TRAIN).any():
         splits[pool] = TRAIN
-    warnings = _swallowing_group(groups[pool]) if _holds_out(data) else []
-    train = np.flatnonzero(splits == TRAIN)
-    if data.max_rows and len(train) > data.max_rows:
+    warnings = _swallowing_group(groups, pool) if _holds_out(data) else []
+    if data.max_rows and len(train := np.flatnonzero(splits == TRAIN)) > data.max_rows:
         splits[np.random.default_rng(seed).permutation(train)[data.max_rows :]] = LEFT_OUT
     for split in (VALIDATION, TEST):
-        overlap = int(np.isin(groups[given == split], groups[splits == TRAIN]).sum())
-        if overlap:
+        held_out = groups[given == split]
+        if len(held_out) and (overlap := int(np.isin(held_out, groups[splits == TRAIN]).sum())):
             warnings.append(
                 f"{overlap:,} of the {int((given == split).sum()):,} rows in data.{SPLITS[split]} share their prompt "
                 "or group with a training row, which flatters the scores. Remove them from one of the two."
@@ -49,11 +47,14 @@ def _holds_out(data: DataSettings) -> bool:
     return bool((data.test_fraction and not data.test) or (data.validation_fraction and not data.validation))
 
 
-def _swallowing_group(groups: Hashes) -> list[str]:
-    largest = int(np.unique(groups, return_counts=True)[1].max(initial=0))
-    if largest < 5 or largest < 0.3 * len(groups):
+def _swallowing_group(groups: Hashes, pool: NDArray[np.bool_]) -> list[str]:
+    # A group that large is the commonest in a sample too. Training rows come first.
+    rows = int(pool.sum())
+    sample, counts = np.unique(groups[: rows : rows // 100_003 + 1], return_counts=True)
+    largest = int((groups[:rows] == sample[counts.argmax()]).sum()) if rows else 0
+    if largest < 5 or largest < 0.3 * rows:
         return []
     return [
-        f"{largest:,} of {len(groups):,} rows form one group, because they open alike, and so land in one split. "
+        f"{largest:,} of {rows:,} rows form one group, because they open alike, and so land in one split. "
         "Name a column that tells them apart in data.columns.group."
     ]

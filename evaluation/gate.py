@@ -1,7 +1,7 @@
-"""Compares two models' scores on the same rows, and refuses one that is measurably worse. Loads no model library."""
+"""Compares two models' scores on the same rows, and decides on a release. Loads no model library."""
 
+from collections import defaultdict
 from collections.abc import Collection
-from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,7 +12,7 @@ from ..store.records import Scores, Verdict
 STARTING_MODEL = "starting model"
 FEWEST_GROUPS = 10
 _RESAMPLES = 4000
-_CONFIDENCE = 0.95
+_WAITS = "It waits for `tuneyard promote`."
 
 
 def judge(
@@ -21,46 +21,101 @@ def judge(
     baseline: Scores | None,
     baseline_name: str = STARTING_MODEL,
     trained_groups: Collection[str] = (),
+    doubt: str | None = None,
 ) -> Verdict:
-    """`trained_groups` are left out of the comparison: one of the two models has trained on them."""
+    """`trained_groups` are left out of the comparison. With a `doubt` about the test rows, a pass waits."""
+    verdict = _compare(settings, candidate, baseline, baseline_name, trained_groups)
+    scored = candidate.metrics if candidate else {}
+    if candidate and (missed := _missed_floors(settings, candidate)):
+        return verdict.model_copy(update={"verdict": "refused", "judged": True, "reason": missed})
+    if verdict.verdict == "refused":
+        return verdict
+    if unknown := [name for name in settings.floors if name not in scored]:
+        doubt = f"No test row gave {unknown[0]}, which gate.floors bounds."
+    if settings.approval == "manual":
+        doubt = doubt or "gate.approval is manual."
+    unjudged_may_pass = baseline_name == STARTING_MODEL and settings.min_gain is None
+    if doubt or not (verdict.judged or unjudged_may_pass):
+        reason = " ".join(filter(None, [verdict.reason, doubt, _WAITS]))
+        return verdict.model_copy(update={"verdict": "waiting", "reason": reason})
+    if not verdict.judged:
+        verdict.reason += " As a first release, it passes unjudged."
+    return verdict
+
+
+def changed_answers(earlier: Scores | None, now: Scores | None) -> str | None:
+    """A doubt, when most test rows that both have now hold other answers. Either set of answers may be the bad one."""
+    old, new = (_answers_by_group(scores) for scores in (earlier, now))
+    common = old.keys() & new.keys()
+    changed = sum(not old[group] & new[group] for group in common)
+    if len(common) < 5 or 2 * changed <= len(common):
+        return None
+    return f"But {changed} of {len(common)} test rows have other answers than when that release was scored."
+
+
+def _answers_by_group(scores: Scores | None) -> dict[str, set[str]]:
+    answers = defaultdict(set)
+    for row in scores.rows if scores else ():
+        if row.reference is not None:
+            answers[row.group].add(row.reference)
+    return answers
+
+
+def _missed_floors(settings: GateSettings, candidate: Scores) -> str:
+    missed = []
+    for name, floor in settings.floors.items():
+        value, lower = candidate.metrics.get(name), name in candidate.lower_is_better
+        if value is not None and (value > floor if lower else value < floor):
+            missed.append(
+                f"Its {name} is {value:.4g}, and gate.floors asks for at {'most' if lower else 'least'} {floor:g}."
+            )
+    return " ".join(missed)
+
+
+def _compare(
+    settings: GateSettings, candidate: Scores | None, baseline: Scores | None, name: str, left_out: Collection[str]
+) -> Verdict:
     # Perplexity is the exponential of the mean loss, so both order two models alike.
     metric = "loss" if settings.metric == "perplexity" else settings.metric
-    first = baseline_name == STARTING_MODEL
-    against = "the starting model" if first else f"the current release ({baseline_name})"
+    against = "the starting model" if name == STARTING_MODEL else f"the current release ({name})"
 
     def not_judged(why: str, rows: int = 0) -> Verdict:
-        outcome = "As a first release, it passes unjudged." if first else "It waits for `tuneyard promote`."
-        verdict: Literal["passed", "waiting"] = "passed" if first else "waiting"
-        reason = f"{why} {outcome}"
-        return Verdict(verdict=verdict, judged=False, reason=reason, metric=metric, baseline=baseline_name, rows=rows)
+        return Verdict(verdict="passed", judged=False, reason=why, metric=metric, baseline=name, rows=rows)
 
     if candidate is None or baseline is None:
         return not_judged("There are no test rows to compare on.")
     per_token = any(metric in row.weights for row in candidate.rows)
     if per_token and candidate.vocabulary != baseline.vocabulary:
         return not_judged(f"Its tokenizer differs from that of {against}, so their {metric} cannot be compared.")
-    rows, sums = _paired_sums(metric, candidate, baseline, trained_groups)
+    rows, sums = _paired_sums(metric, candidate, baseline, left_out)
     if len(sums) < FEWEST_GROUPS:
         return not_judged(f"A comparison takes {FEWEST_GROUPS} distinct test rows, not {len(sums)}.", rows)
 
     sign = -1 if metric in candidate.lower_is_better else 1
     value, baseline_value = map(float, _means(sums.sum(axis=0)))
+    gain, confidence = sign * (value - baseline_value), settings.confidence
     draws = np.random.default_rng(0).multinomial(len(sums), np.full(len(sums), 1 / len(sums)), _RESAMPLES)
     gains = sign * np.subtract(*_means((draws @ sums).T))
-    low, high = map(float, np.quantile(gains, [(1 - _CONFIDENCE) / 2, (1 + _CONFIDENCE) / 2]))
+    low, high = map(float, np.quantile(gains, [(1 - confidence) / 2, (1 + confidence) / 2]))
     finding = "measurably worse than" if high < 0 else "better than" if low > 0 else "not measurably different from"
+    reason = f"Its {metric} is {finding} that of {against}: {value:.4g} against {baseline_value:.4g} on {rows:,} rows."
+    passes = high >= -settings.tolerance
+    if settings.min_gain is not None and not (low > 0 and gain >= settings.min_gain):
+        passes, reason = False, f"{reason} gate.min_gain asks for a measurable gain of {settings.min_gain:g}."
+    elif passes and high < 0:
+        reason += f" That is within gate.tolerance ({settings.tolerance:g})."
     return Verdict(
-        verdict="refused" if high < 0 else "passed",
+        verdict="passed" if passes else "refused",
         judged=True,
-        reason=f"Its {metric} is {finding} that of {against}: {value:.4g} against {baseline_value:.4g} on {rows:,} rows.",
+        reason=reason,
         metric=metric,
-        baseline=baseline_name,
+        baseline=name,
         rows=rows,
         baseline_value=baseline_value,
         value=value,
-        gain=sign * (value - baseline_value),
+        gain=gain,
         interval=(low, high),
-        confidence=_CONFIDENCE,
+        confidence=confidence,
     )
 
 

@@ -12,7 +12,7 @@ import torch
 from ..data.chat_tokens import decode
 from ..models.trie import common_length
 
-_MAX_ROWS = {"cpu": 32}
+_MAX_ROWS = {"cpu": 64}
 _MAX_ROWS_ELSEWHERE = 128
 # A token in the key-value cache takes a small part of the memory that it takes in training.
 _CACHED_PER_TRAINED_TOKEN = 16

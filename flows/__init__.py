@@ -1,11 +1,22 @@
-"""The Prefect flows, one for each method, and the record that they return."""
+"""The Prefect flows, one for each method and one for retraining, and the record that they return."""
 
 from ..errors import TuneyardError, UserError
 from ..store.records import RunResult
 from .dpo_flow import dpo_flow
 from .mlm_flow import mlm_flow
+from .retrain_flow import retrain_flow
 from .sft_flow import sft_flow
 from .speech_flow import speech_flow
 from .vlm_flow import vlm_flow
 
-__all__ = ["RunResult", "TuneyardError", "UserError", "dpo_flow", "mlm_flow", "sft_flow", "speech_flow", "vlm_flow"]
+__all__ = [
+    "RunResult",
+    "TuneyardError",
+    "UserError",
+    "dpo_flow",
+    "mlm_flow",
+    "retrain_flow",
+    "sft_flow",
+    "speech_flow",
+    "vlm_flow",
+]

@@ -1,51 +1,69 @@
 """The pipeline that every method's flow runs."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from datetime import datetime
 from typing import Any, ParamSpec
 
 from prefect import Flow, flow
 from prefect.runtime import flow_run
 
+from ..errors import UserError
+from ..methods.data_key import Files
 from ..models.sources import settle
 from ..recipes import Recipe
-from ..recipes.loading import with_overrides
-from ..store.files import locked
-from ..store.records import RunResult
+from ..recipes.loading import RECIPES
+from ..store.records import RunResult, StartingModel
 from ..store.registry import deciding_releases
+from ..store.runs import Lineage
 from ..tasks.inputs import preflight, prepare_data, resolve_model
 from ..tasks.judging import evaluate, gate
-from ..tasks.publishing import publish, release, report
-from ..tasks.reporting import flushed_afterwards, log_through_prefect
+from ..tasks.publishing import publish, report
+from ..tasks.releasing import release
+from ..tasks.reporting import flushed_afterwards, log_through_prefect, quiet_tracebacks
 from ..tasks.training import find_or_start_run, train
+from .parameters import first_attempt, flow_recipe
 
 P = ParamSpec("P")
 
 
-def fine_tune(recipe: Recipe, overrides: Sequence[str] | None, fresh: bool) -> RunResult:
+def fine_tune(recipe: Recipe, fresh: bool) -> RunResult:
+    return train_and_release(*starting_point(recipe), fresh=fresh and first_attempt())
+
+
+def starting_point(recipe: Recipe) -> tuple[Recipe, StartingModel, Files]:
     log_through_prefect()
-    recipe = with_overrides(recipe, overrides or ())
     files = preflight(recipe)
     start = resolve_model(recipe)
-    recipe = settle(recipe, start)
+    return settle(recipe, start), start, files
+
+
+def train_and_release(
+    recipe: Recipe, start: StartingModel, files: Files, fresh: bool = False, lineage: Lineage | None = None
+) -> RunResult:
     data = prepare_data(recipe, start, files)
-    run = find_or_start_run(recipe, start, data, fresh)
-    with locked(run.folder / ".lock", f"run {run.id}"), flushed_afterwards():
+    run = find_or_start_run(recipe, start, data, fresh, lineage)
+    with run.locked(), flushed_afterwards():
         trained = train(recipe, run, start, data)
         with deciding_releases(run.line):
             evaluation = evaluate(recipe, run, start, data)
             verdict = gate(recipe, run, evaluation)
             result = release(recipe, run, trained, evaluation, verdict)
             result = publish(recipe, run, result)
-        return report(recipe, run, result)
+            return report(recipe, run, result)
 
 
 def pipeline_flow(name: str) -> Callable[[Callable[P, RunResult]], Flow[P, RunResult]]:
     """Prefect's `flow` decorator, with the settings that all our flows have."""
-    return flow(name=f"tuneyard-{name}", flow_run_name=_run_name, persist_result=False)
+    quiet_tracebacks()
+    # A flow checks its own recipe: Prefect's check gives no plain message, and would refuse a partial override.
+    return flow(name=f"tuneyard-{name}", flow_run_name=_run_name, persist_result=False, validate_parameters=False)
 
 
 def _run_name() -> str:
-    recipe: Any = flow_run.parameters["recipe"]
-    name = recipe.line if isinstance(recipe, Recipe) else recipe.get("name") or recipe.get("method", "run")
+    given: Any = flow_run.parameters
+    method = str(flow_run.flow_name).removeprefix("tuneyard-")
+    try:
+        name = flow_recipe(given.get("recipe"), given.get("overrides"), method if method in RECIPES else None).line
+    except UserError:
+        name = method
     return f"{name}-{datetime.now():%Y%m%d-%H%M%S}"

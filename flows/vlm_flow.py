@@ -1,5 +1,6 @@
 """Image+text SFT. `python flows/vlm_flow.py [RECIPE] [key=value ...]`; by default, the example."""
 
+from tuneyard.flows.parameters import flow_recipe
 from tuneyard.flows.pipeline import fine_tune, pipeline_flow
 from tuneyard.recipes import VLMRecipe
 from tuneyard.store.records import RunResult
@@ -14,7 +15,7 @@ def vlm_flow(recipe: VLMRecipe, overrides: list[str] | None = None, fresh: bool 
         overrides: Changes to the recipe, each as key=value, such as train.learning_rate=1e-3.
         fresh: Train again from the start, even if this run is finished or under way.
     """
-    return fine_tune(recipe, overrides, fresh)
+    return fine_tune(flow_recipe(recipe, overrides, "vlm"), fresh)
 
 
 if __name__ == "__main__":

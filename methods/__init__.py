@@ -61,6 +61,8 @@ class Method:
     shares_prefixes: bool = False
     lower_is_better: Sequence[str] = ("loss", "perplexity")
     undirected: Sequence[str] = ()
+    # What a model predicts beside its tokenizer's tokens, from its processor. Losses compare only where it is equal.
+    targets: Callable[[Any], Any] = lambda processor: None
     # (the metrics of a model, those of the starting model) -> warnings
     warnings: Callable[[dict[str, float], dict[str, float]], list[str]] = lambda after, before: []
 

@@ -13,6 +13,8 @@ from . import Prediction, Request
 
 DEFAULT_NEW_TOKENS = 256
 _BUDGET = 2048
+# The column of a prompt that is to be continued without a chat template.
+PLAIN_TEXT = "plain text"
 
 
 def asked_messages(columns: Columns, request: Request, system_prompt: str | None) -> list[Message]:
@@ -43,10 +45,12 @@ def predict_text(recipe: Any, model: Any, tokenizer: Any, request: Request) -> l
     prompts = []
     for fields in request.rows:
         columns = Columns(fields, request.mapping)
-        messages = asked_messages(columns, request, recipe.data.system_prompt)
-        if template is None:
-            prompts.append(tokenizer.encode(messages[-1]["content"]))
+        if PLAIN_TEXT in fields or template is None:
+            prompts.append(
+                tokenizer.encode(fields.get(PLAIN_TEXT) or asked_messages(columns, request, None)[-1]["content"])
+            )
         else:
+            messages = asked_messages(columns, request, recipe.data.system_prompt)
             tools = dialogues.tools_of(columns).get("tools")
             template.check_renders_everything(messages, tools)
             prompts.append(token_ids(tokenizer, template.prompt(messages, tools)))

@@ -14,6 +14,7 @@ STOP = "stop"  # made by the flow to ask for a save and a stop
 EVENTS = "events.jsonl"  # appended to by the main process
 DONE = "done"  # made by the main process when the step has succeeded
 FAILURES = "failure-*.json"  # written by each process that fails
+PARENT = "TUNEYARD_PARENT_PID"  # the variable that names the process which the step must not outlive
 
 
 class ScoredModel(Record):
@@ -34,7 +35,6 @@ class Job(Record):
     before: str | None = None  # the key of the starting model's scores
     processes: int = 1
     out_of_memory: int = 0  # how often this step has run out of it
-    flow_pid: int = 0
 
 
 class Event(Record):

@@ -1,6 +1,7 @@
 """The subprocess's entry point: `python -m tuneyard.methods.worker JOB_FOLDER` runs one heavy step."""
 
 import errno
+import gc
 import logging
 import os
 import signal
@@ -17,7 +18,8 @@ import psutil
 from ..errors import OutOfMemory, TransientError, TuneyardError
 from ..store.files import write_text
 from ..store.records import Progress
-from .jobs import DONE, EVENTS, JOB, STOP, Event, Failure, Job
+from . import encoding, load_method
+from .jobs import DONE, EVENTS, JOB, PARENT, STOP, Event, Failure, Job
 from .steps import Channel
 
 
@@ -48,7 +50,7 @@ def main(folder: Path) -> int:
     job = Job.model_validate_json((folder / JOB).read_bytes())
     rank = int(os.environ.get("RANK", 0))
     channel = _FolderChannel(folder, main=rank == 0)
-    threading.Thread(target=_end_with_the_flow, args=(job.flow_pid,), daemon=True).start()
+    threading.Thread(target=_end_with_the_flow, args=(int(os.environ[PARENT]), folder), daemon=True).start()
     if job.step == "train":
         signal.signal(signal.SIGTERM, lambda *_: setattr(channel, "signalled", True))
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", stream=sys.stderr)
@@ -73,7 +75,13 @@ def main(folder: Path) -> int:
 
 
 def _run(job: Job, channel: Channel) -> None:
-    import_module(f".steps.{job.step}", __package__).run(job, channel)
+    # The libraries make millions of objects as they load, and the collector would go through them again and again.
+    gc.disable()
+    step = import_module(f".steps.{job.step}", __package__)
+    (encoding if job.step == "prepare" else load_method)(job.recipe["method"])
+    gc.freeze()
+    gc.enable()
+    step.run(job, channel)
 
 
 def _explain(error: Exception) -> TuneyardError:
@@ -91,11 +99,11 @@ def _explain(error: Exception) -> TuneyardError:
     return TuneyardError(f"{type(error).__name__}: {text}")
 
 
-def _end_with_the_flow(pid: int) -> None:
-    """A killed flow cannot end its subprocesses, and they would hold the GPU."""
+def _end_with_the_flow(pid: int, folder: Path) -> None:
+    """A killed flow cannot end its subprocesses, nor can a flow that never saw this one. It would hold the GPU."""
     try:
         flow = psutil.Process(pid)
-        while flow.is_running() and flow.status() != psutil.STATUS_ZOMBIE:
+        while flow.is_running() and flow.status() != psutil.STATUS_ZOMBIE and (folder / JOB).exists():
             time.sleep(0.2)
     except psutil.NoSuchProcess:
         pass

@@ -46,6 +46,10 @@ class DuplexConfig(PreTrainedConfig):
     loss_weights: list[float] | None = None  # the user's text, the machine's, then each codebook; default 1 each
     tie_word_embeddings: bool = False
 
+    def get_text_config(self, *arguments: Any, **options: Any) -> Any:
+        """The language model may have a vision tower, and so a text config of its own."""
+        return self.text_config.get_text_config(*arguments, **options)  # type: ignore[union-attr]
+
 
 @dataclass
 class DuplexOutput(ModelOutput):
@@ -177,10 +181,10 @@ class DuplexModel(PreTrainedModel):
         adapter = PeftConfig.from_pretrained(name, **hub)
         base, options = adapter.base_model_name_or_path, options | {"revision": adapter.revision}
         config = cls.config_class.from_json_file(cached_file(name, ADAPTED_CONFIG, **hub))
-        tokens = config.text_config.vocab_size
+        tokens = config.get_text_config().vocab_size
         stored = AutoConfig.from_pretrained(base, **{key: options[key] for key in _HUB_OPTIONS if key in options})
         # The config may hold overrides that the base's own lacks, but the base's embeddings are yet to grow.
-        config.text_config.vocab_size = stored.get_text_config().vocab_size
+        config.get_text_config().vocab_size = stored.get_text_config().vocab_size
         options.setdefault("dtype", config.text_config.dtype)
         if isinstance(stored, DuplexConfig):
             model = super().from_pretrained(base, config=config, **options)
@@ -250,15 +254,25 @@ class DuplexModel(PreTrainedModel):
         return Conversation(texts[0, :, 1:-1], texts[1, :, :-2], spoken * (spoken[:, :1] != SILENCE))
 
     def _logits(self, hidden: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        head = self.get_output_embeddings()
         listener, codes = self.frame_heads(hidden)
-        return head(listener.to(hidden.dtype)).float(), head(hidden).float(), codes.float()
+        return self._text_logits(listener.to(hidden.dtype)), self._text_logits(hidden), codes.float()
+
+    def _text_logits(self, hidden: Tensor) -> Tensor:
+        """Cohere, Falcon-H1, Granite and Gemma 2 each change the head's product in their own forward."""
+        config, logits = self.config.get_text_config(), self.get_output_embeddings()(hidden).float()
+        up = getattr(config, "logit_scale", None) or getattr(config, "lm_head_multiplier", None) or 1
+        if (scale := up / (getattr(config, "logits_scaling", None) or 1)) != 1:
+            logits = logits * scale
+        cap = getattr(config, "final_logit_softcapping", None)
+        return cap * torch.tanh(logits / cap) if cap else logits
 
     def _score(self, hidden: Tensor, labels: Tensor) -> DuplexOutput:
         """Logits are made a chunk at a time, and again for the backward pass: all at once they could fill a GPU."""
         config, labels = self.config, labels.transpose(1, 2)
         real = labels[..., -1] != IGNORED
-        size = max(1, _LOGITS_AT_ONCE // (2 * config.text_config.vocab_size + config.codebooks * config.codebook_size))
+        size = max(
+            1, _LOGITS_AT_ONCE // (2 * config.get_text_config().vocab_size + config.codebooks * config.codebook_size)
+        )
         chunks = list(zip(hidden[real].split(size), labels[real].split(size), strict=True))
         recompute = len(chunks) > 1 and torch.is_grad_enabled()
         scored = [

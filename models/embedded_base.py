@@ -20,7 +20,7 @@ _INDEX = "model.safetensors.index.json"
 
 
 def embed_base_if_needed(folder: Path, base: ModelSource, model: Any, overrides: dict[str, Any]) -> list[str]:
-    """`folder` holds what `model` saved, and `overrides` is `model.config`. Returns a warning if the base was needed."""
+    """`folder` holds what `model` saved, and `overrides` is `model.config`. Warns if the base was needed."""
     generation = getattr(model, "generation_config", None)
     if base.path is None or generation is None or not (folder / "adapter_config.json").is_file():
         return []

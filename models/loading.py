@@ -40,7 +40,7 @@ def model_class_of(recipe: Recipe, default: Any) -> Any:
 
 
 def weights_dtype(recipe: Recipe) -> torch.dtype:
-    """What training loads. Weights that are trained stay in float32, since in 16 bits small updates round to nothing."""
+    """What training loads. Trained weights stay in float32: in 16 bits, small updates round to nothing."""
     return compute_dtype(recipe.model, current_device()) if recipe.lora.enabled else torch.float32
 
 

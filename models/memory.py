@@ -1,5 +1,6 @@
 """Estimates the memory that training takes, and picks the size of a micro-batch from it."""
 
+import os
 from dataclasses import dataclass
 from typing import Any
 
@@ -48,7 +49,8 @@ def footprint(model: Any, recipe: Recipe) -> Footprint:
     frozen = total - trainable
     weights = min(embeddings, frozen) * stored + max(frozen - embeddings, 0) * packed
     # A trained parameter is held four times in float32: itself, its gradient, and Adam's two moments.
-    fixed = _LIBRARIES + weights + 16 * trainable
+    shards = int(os.environ.get("WORLD_SIZE", 1)) if os.environ.get("ACCELERATE_USE_FSDP") == "true" else 1
+    fixed = _LIBRARIES + (weights + 16 * trainable) / shards
     # In 16 bits, norms and LoRA still keep float32 copies.
     width = 4 if compute_dtype(recipe.model, current_device()) == torch.float32 else 3
     layer = (10 * hidden + 4 * inner) * width

@@ -8,14 +8,22 @@ from torch import Tensor
 
 
 @cache
-def _onednn_is_faster() -> bool:
-    """PyTorch sends float32 products to MKL, which runs at half the speed of oneDNN on AMD's processors.
-
-    Decided by the vendor and not by timing, so that a resumed run rounds as it did before.
-    """
+def _vendor() -> str | None:
+    """Of an x86 processor, where PyTorch has oneDNN."""
     cpuinfo = Path("/proc/cpuinfo")
-    on_amd = cpuinfo.exists() and "AuthenticAMD" in cpuinfo.read_text()
-    return on_amd and torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
+    usable = (
+        cpuinfo.exists() and torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
+    )
+    return next((name for name in ("AuthenticAMD", "GenuineIntel") if usable and name in cpuinfo.read_text()), None)
+
+
+def _onednn_is_faster(inputs: Tensor, weight: Tensor) -> bool:
+    """PyTorch sends float32 products to MKL. oneDNN is twice as fast on AMD, and on Intel for generation's few rows.
+
+    Decided by vendor and shape and not by timing, so that a resumed run rounds as it did before.
+    """
+    few_rows = 4 <= len(inputs) <= 64 and min(weight.shape) >= 128 and weight.is_contiguous()
+    return _vendor() == "AuthenticAMD" or (_vendor() is not None and few_rows)
 
 
 def is_plain_cpu(tensor: Tensor) -> bool:
@@ -25,6 +33,6 @@ def is_plain_cpu(tensor: Tensor) -> bool:
 
 def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`inputs @ weight.T + bias` for matrices, without a gradient. `weight` may be a transposed view."""
-    if _onednn_is_faster() and is_plain_cpu(inputs) and inputs.numel():
+    if _onednn_is_faster(inputs, weight) and is_plain_cpu(inputs) and inputs.numel():
         return torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
     return torch.nn.functional.linear(inputs, weight, bias)

@@ -1,6 +1,7 @@
 """Finds the files of a recipe's model, adapter and tokenizer, and pins each to its content. Loads no model library."""
 
 import json
+import logging
 import re
 from fnmatch import fnmatch
 from pathlib import Path
@@ -12,6 +13,8 @@ from ..store.files import remembered_hash, value_hash
 from ..store.hub import hub_call
 from ..store.records import ModelSource, StartingModel
 from ..store.runs import cache_folder, find_run
+
+logger = logging.getLogger(__name__)
 
 R = TypeVar("R", bound=Recipe)
 
@@ -56,6 +59,7 @@ def settle(recipe: R, start: StartingModel) -> R:
     recipe = recipe.model_copy(deep=True)
     lora = recipe.lora
     recipe.name, recipe.train.learning_rate = recipe.line, recipe.learning_rate
+    _warn_of_a_lost_system_prompt(recipe, start)
     if start.adapter:
         config = adapter_config(start.adapter)
         targets = config.get("target_modules")
@@ -76,6 +80,18 @@ def settle(recipe: R, start: StartingModel) -> R:
     elif lora.enabled:
         lora.r, lora.alpha = lora.r or 16, lora.alpha or 32
     return recipe
+
+
+def _warn_of_a_lost_system_prompt(recipe: Recipe, start: StartingModel) -> None:
+    path = (start.adapter or start.base).path
+    earlier = find_run(str(path)) if path else None
+    theirs = getattr(earlier.recipe().data, "system_prompt", None) if earlier else None
+    if earlier and theirs and getattr(recipe.data, "system_prompt", "") is None:
+        logger.warning(
+            "Run %s was trained under a system prompt, and this recipe has none. Unless the rows hold it, copy "
+            "data.system_prompt from its recipe.",
+            earlier.id,
+        )
 
 
 def resolve_source(
@@ -124,6 +140,17 @@ def on_this_machine(source: ModelSource, recipe: Recipe) -> Path | None:
     if source.hub_id is None:
         raise UserError(f"This run was trained on the model in {source.path}, which is gone. Put it back there.")
     return download("model.name", source.hub_id, source.commit, None).path
+
+
+def fetched_here(start: StartingModel) -> StartingModel:
+    """Each machine of a run may have a Hub cache of its own."""
+
+    def fetch(source: Any) -> Any:
+        missing = source and source.hub_id and not source.path.is_dir()
+        return download("model", source.hub_id, source.commit, None) if missing else source
+
+    sources = {name: fetch(getattr(start, name)) for name in ("base", "adapter", "tokenizer")}
+    return start.model_copy(update=sources | {"others": {key: fetch(own) for key, own in start.others.items()}})
 
 
 def adapter_config(adapter: ModelSource) -> dict[str, Any]:

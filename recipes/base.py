@@ -17,12 +17,13 @@ from .fields import (
     OptionalLocation,
     OptionalPath,
     Settings,
+    seconds_in,
 )
 
 SECRET_NAME = re.compile(
-    r"(^|_)(ACCESS_KEY|API_?KEY|SECRET|PASSWORD|PASSWD|CREDENTIALS|CONNECTION_STRING)(_|$)|(^|_)(TOKEN|KEY)$"
+    r"(^|_)(ACCESS_KEY|API_?KEY|SECRET|PASSWORD|PASSWD|CREDENTIALS|(CONNECTION|AUTH)_STRING)(_|$)|(^|_)(TOKEN|KEY)$"
 )
-_SECRET_VALUE = re.compile(
+SECRET_VALUE = re.compile(
     r"\bhf_[A-Za-z0-9]{30,}|^\w+://[^/\s]*:[^/\s]*@|^\w+://\S*[?&][\w-]*(?i:signature|sig|token)="
 )
 
@@ -105,6 +106,16 @@ class DataSettings(Settings):
     max_bad_fraction: float = Field(
         0.05, ge=0, le=1, description="Stop before training when more than this share of the rows cannot be read."
     )
+    max_age: str | None = Field(
+        None, description="Fail when the newest training file is older than this, such as 36h or 7d."
+    )
+
+    @field_validator("max_age")
+    @classmethod
+    def _is_duration(cls, value: str | None) -> str | None:
+        if value is not None:
+            seconds_in(value)
+        return value
 
     @model_validator(mode="after")
     def _leave_rows_to_train_on(self) -> Self:
@@ -161,6 +172,24 @@ class EvaluateSettings(Settings):
 
 class GateSettings(Settings):
     metric: str = Field("loss", description="The metric by which a measurably worse model is refused.")
+    tolerance: float = Field(0.0, ge=0, description="Refuse only a model that is measurably worse by more than this.")
+    min_gain: float | None = Field(
+        None, ge=0, description="Refuse a model unless it is measurably better, and by at least this much."
+    )
+    confidence: float = Field(0.95, ge=0.5, le=0.999, description="The level of the interval behind `measurably`.")
+    floors: dict[str, float] = Field(
+        default_factory=dict,
+        description="The worst value that a release may have, by metric. Where lower is better, that is a ceiling.",
+    )
+    approval: Literal["auto", "manual"] = Field(
+        "auto", description="manual: a model that passes waits for `tuneyard promote`."
+    )
+
+    @model_validator(mode="after")
+    def _one_margin(self) -> Self:
+        if self.tolerance and self.min_gain is not None:
+            raise ValueError("tolerance and min_gain contradict each other. Keep one")
+        return self
 
 
 class HubSettings(Settings):
@@ -190,7 +219,22 @@ class WandbSettings(Settings):
 
 
 class ComputeSettings(Settings):
-    processes: int | Literal["auto"] = Field("auto", description="Training processes. auto: one a GPU, or one.")
+    processes: int | Literal["auto"] = Field(
+        "auto", description="Processes on each machine. auto: one for each free GPU, or one."
+    )
+    strategy: Literal["auto", "ddp", "fsdp"] = Field(
+        "auto",
+        description="ddp copies the model to each GPU, and fsdp shards it. auto: ddp, or as `accelerate_config` says.",
+    )
+    machines: int | None = Field(
+        None, ge=1, description="Train on this many machines. The others run `tuneyard join`. Default: one."
+    )
+    main_address: str | None = Field(
+        None, description="Where the other machines reach the one that runs the flow. Default: its host name."
+    )
+    accelerate_config: OptionalPath = Field(
+        None, description="Your own accelerate config file. The keys here, and `model.dtype`, overrule it."
+    )
     micro_batch_tokens: int | Literal["auto"] = Field(
         "auto", description="The most tokens in one forward pass. A longer row runs alone."
     )
@@ -233,6 +277,7 @@ class Recipe(Settings):
     built_in_models: ClassVar[tuple[str, ...]] = ()
     # Values of `train.optim` that the method builds itself.
     own_optimizers: ClassVar[tuple[str, ...]] = ()
+    can_be_sharded: ClassVar[bool] = True
 
     method: str = Field(description="The training method.")
     name: str | None = Field(
@@ -267,7 +312,9 @@ class Recipe(Settings):
 
     def data_identity(self) -> dict[str, Any]:
         """The settings that decide the prepared data, beside the content of the files and the tokenizer."""
-        data = self.data.model_dump(exclude={"train", "validation", "test", "max_bad_fraction"}, exclude_defaults=True)
+        data = self.data.model_dump(
+            exclude={"train", "validation", "test", "max_bad_fraction", "max_age"}, exclude_defaults=True
+        )
         return {
             "method": self.method,
             "data": data,
@@ -300,7 +347,7 @@ class Recipe(Settings):
             raise ValueError("hub.checkpoints needs hub.repo_id")
         self._check_metrics()
         for key, text in _texts(self.model_dump()):
-            if _SECRET_VALUE.search(text):
+            if SECRET_VALUE.search(text):
                 raise ValueError(f"{key} holds a credential, and recipes are stored and shown. Use the environment")
         return self
 
@@ -315,6 +362,14 @@ class Recipe(Settings):
                 f'gate.metric: "{self.gate.metric}" is not scored. Add it to evaluate.metrics, or choose from '
                 + ", ".join(scored)
             )
+        # It comes with every generated answer.
+        scored += ["stop_rate"] if "stop_rate" in self.optional_metrics else []
+        for metric in self.gate.floors:
+            if metric not in scored:
+                choices = ", ".join(scored)
+                raise ValueError(
+                    f'gate.floors: "{metric}" is not scored. Add it to evaluate.metrics, or choose from {choices}'
+                )
 
 
 def _texts(value: Any, key: str = "") -> Iterator[tuple[str, str]]:

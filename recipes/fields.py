@@ -98,6 +98,13 @@ NamesOrCode = Annotated[list[str], Anchor(_code), BeforeValidator(_as_list)]
 Names = Annotated[list[str], BeforeValidator(_as_list)]
 
 
+def seconds_in(duration: str) -> float:
+    match = re.fullmatch(r"(\d+(?:\.\d+)?) ?(s|m|h|d|w|(?:second|minute|hour|day|week)s?)", duration.strip())
+    if match is None:
+        raise ValueError("must be a number and a unit (s, m, h, d or w), such as 36h")
+    return float(match[1]) * {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}[match[2][0]]
+
+
 def fields_of(settings: type[BaseModel]) -> dict[str, Any]:
     """A section's fields, by the key that a recipe file uses."""
     return {field.alias or name: field for name, field in settings.model_fields.items()}

@@ -77,7 +77,7 @@ class MLMTrainSettings(TrainSettings):
 
     @model_validator(mode="after")
     def _one_schedule(self) -> Self:
-        scheduled = self.lr_scheduler_type not in ("linear", "constant") or self.warmup_steps not in (_WARMUP, 0)
+        scheduled = self.lr_scheduler_type != "linear" or self.warmup_steps != _WARMUP
         if self.optim == RANGER21 and scheduled:
             raise ValueError(
                 "ranger21 has a schedule of its own. Leave out lr_scheduler_type and warmup_steps, and set "
@@ -102,7 +102,7 @@ class MLMRecipe(Recipe):
     fixed_metrics = ("loss", "perplexity", "masked_accuracy", "commonest_token_accuracy")
     optional_metrics = ("exact_match",)
     built_in_models = (FROM_SCRATCH,)
-    own_optimizers = ("ranger21",)
+    own_optimizers = (RANGER21,)
 
     method: Literal["mlm"] = Field("mlm", description="The training method.")
     model: MLMModelSettings = Field(description="The model to start from.")

@@ -91,7 +91,7 @@ class SpeechRecipe(Recipe):
         identity = super().data_identity()
         codec = Path(self.data.codec or "")
         if codec.is_absolute() and codec.is_dir():
-            identity["data"]["codec"] = [_digest(file) for file in sorted(codec.glob("*.safetensors"))]
+            identity["data"]["codec"] = [_digest(file) for file in sorted(codec.iterdir()) if file.is_file()]
         return identity
 
     def scoring_identity(self) -> dict[str, Any]:

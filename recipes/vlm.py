@@ -47,6 +47,8 @@ class VLMRecipe(Recipe):
 
     fixed_metrics = ("loss", "perplexity", "token_accuracy")
     optional_metrics = ("exact_match", "valid_json", "valid_svg", "pixel_similarity", "stop_rate")
+    # A micro-batch without an image skips the tower, and the other ranks would wait for it to gather its weights.
+    can_be_sharded = False
 
     method: Literal["vlm"] = Field("vlm", description="The training method.")
     model: VisionModelSettings = Field(description="The model to start from.")

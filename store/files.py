@@ -82,6 +82,28 @@ def locked(path: Path, what: str) -> Iterator[None]:
         lock.release()
 
 
+def is_locked(path: Path) -> bool:
+    if not path.exists():
+        return False
+    try:
+        with FileLock(path, timeout=0):
+            return False
+    except Timeout:
+        return True
+
+
+def link_to(target: Path, link: Path) -> None:
+    """A reader of `link` finds the old target or the new one, and never nothing."""
+    if link.is_symlink() and link.readlink() == target:
+        return
+    if not link.is_symlink():
+        # A copy that followed links has put a folder in its place.
+        remove_folder(link)
+    partial = _partial(link)
+    partial.symlink_to(target)
+    partial.replace(link)
+
+
 def file_sizes(folder: Path) -> dict[str, int]:
     return {file.relative_to(folder).as_posix(): file.stat().st_size for file in _files(folder)}
 

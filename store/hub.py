@@ -61,26 +61,28 @@ def check_access(settings: HubSettings, token: str | None = None) -> str:
 
 
 def push_model(folder: Path, card: str, settings: HubSettings, run_id: str, token: str | None = None) -> str:
-    """Replace the model on the main branch in one commit, and return the repository's URL."""
+    """Replace the model on the main branch in one commit, tag it, and return the repository's URL."""
     files = public_files(folder) | {"README.md": card.encode(errors="backslashreplace")}
     if not any(_matches(name, _WEIGHTS) for name in files):
         raise UserError(f"{folder} holds no weights, so nothing was published. Run the recipe again to make them.")
     api = client(token)
     repo_id = open_repo(api, settings)
 
-    def attempt() -> None:
+    def attempt() -> str:
         # Read afresh each time: after a commit whose reply was lost there is nothing left to change.
         head = require_privacy(api.model_info(repo_id, timeout=LONGEST_SILENCE), settings).sha
         present = api.list_repo_files(repo_id, revision=head)
         stale = [name for name in present if name not in files and _matches(name, _MODEL_FILES)]
         changes: list[hf.CommitOperation] = [*map(hf.CommitOperationDelete, stale), *additions(files)]
         try:
-            api.create_commit(repo_id, changes, commit_message=f"Publish run {run_id}", parent_commit=head)
+            return api.create_commit(repo_id, changes, commit_message=f"Publish run {run_id}", parent_commit=head).oid
         except json.JSONDecodeError as error:
             # The client parses the reply to its check of the card before it looks at the status.
             raise ConnectionError from error
 
-    hub_call(describe(settings), attempt)
+    commit = hub_call(describe(settings), attempt)
+    # A tag never moves: whoever pinned it keeps what they tested.
+    hub_call(describe(settings), lambda: api.create_tag(repo_id, tag=f"run-{run_id}", revision=commit, exist_ok=True))
     return f"{api.endpoint}/{repo_id}"
 
 

@@ -144,7 +144,7 @@ class Verdict(StoredRecord):
     gain: float | None = None  # above 0 is better, whichever way the metric runs
     interval: tuple[float, float] | None = None  # of the gain
     confidence: float = 0.95
-    key: str = ""  # a hash of the scores and settings that it was reached on
+    key: str = ""  # a hash of the model and the settings that it was reached on
 
     @property
     def passed(self) -> bool:

@@ -23,7 +23,7 @@ def render_report(summary: RunSummary) -> str:
     result = summary.result
     curves = read_curves(summary.metrics_csv)
     pairs = pair_rows(summary)
-    trends = by_trend(pairs)
+    trends = by_trend(pair_rows(summary, summary.release))
     kept_step = summary.training.kept_step
     template = _environment().get_template("report.html.jinja")
     return template.render(
@@ -41,6 +41,7 @@ def render_report(summary: RunSummary) -> str:
         answered=sum(pair.has_answer for pair in pairs),
         samples=fair_sample(pairs, SAMPLES),
         trends=trends,
+        against_release=summary.release is not None,
         worst=trends["worse"][:WORSE_ROWS],
         data=summary.data,
         data_facts=wording.data_facts(summary.data),

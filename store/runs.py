@@ -1,17 +1,18 @@
 """Run folders: how a run is identified, found, and what it holds."""
 
 import shutil
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from ..errors import UserError
 from ..recipes import Recipe, load_recipe
 from ..recipes.loading import dump_recipe
 from ..recipes.user_code import code_identity
 from .files import has_files, locked, new_folder, remembered_hash, value_hash, write_text
-from .records import DataSummary, RunResult, Scores, StartingModel, StoredRecord, Training
+from .records import DataSummary, Record, RunResult, Scores, StartingModel, StoredRecord, Training, Verdict
 from .registry import Registry
 from .summary import RunSummary
 
@@ -22,6 +23,13 @@ _LOCATIONS = {"name", "revision", "adapter", "tokenizer", "trust_remote_code"}
 _NO_EFFECT_ON_WEIGHTS = {"name", "output_dir", "data", "evaluate", "gate", "hub", "wandb", "compute"}
 
 
+class Lineage(Record):
+    """How a run goes on from a release of its own line."""
+
+    parent: str  # that release's run id
+    request: dict[str, Any]  # the identity that the run would have had from the recipe's own model
+
+
 class RunInfo(StoredRecord):
     """run.json: what the run started from."""
 
@@ -30,6 +38,11 @@ class RunInfo(StoredRecord):
     identity: dict[str, Any]  # all that decides the result; the run id is its hash
     start: StartingModel
     data: DataSummary
+    lineage: Lineage | None = None
+
+    @property
+    def request(self) -> dict[str, Any]:
+        return self.lineage.request if self.lineage else self.identity
 
 
 class Evaluation(StoredRecord):
@@ -39,6 +52,11 @@ class Evaluation(StoredRecord):
     after: str | None = None
     release: str | None = None  # the current release's scores, when it was the baseline
     release_id: str | None = None
+    questions: str | None = None  # a hash of the test rows and of how they are scored
+
+    @classmethod
+    def of(cls, run: "Run") -> Self:
+        return cls.read_if_present(run.folder / "evaluation.json") or cls()
 
 
 @dataclass(frozen=True)
@@ -70,6 +88,13 @@ class Run:
     def metrics(self) -> Path:
         return self.folder / "metrics.csv"
 
+    @property
+    def lock(self) -> Path:
+        return self.folder / ".lock"
+
+    def locked(self) -> AbstractContextManager[None]:
+        return locked(self.lock, f"run {self.id}")
+
     def info(self) -> RunInfo:
         return RunInfo.read(self.folder / "run.json")
 
@@ -98,11 +123,36 @@ class Run:
         result = RunResult.read_if_present(self.folder / "result.json")
         return result and result.model_copy(update={"run_dir": self.folder, "model_dir": self.model})
 
+    def finished_result(self) -> RunResult:
+        result = self.result()
+        if result is None:
+            raise UserError(f"Run {self.id} has not been through the gate. Run its recipe again to finish it.")
+        return result
+
+    def verdict(self) -> Verdict | None:
+        return Verdict.read_if_present(self.folder / "verdict.json")
+
     def summary(self, recipe: Recipe, result: RunResult) -> RunSummary:
-        info = self.info()
-        evaluation = Evaluation.read_if_present(self.folder / "evaluation.json") or Evaluation()
-        before, after = self.scores(evaluation.before), self.scores(evaluation.after)
-        return RunSummary(result, recipe, info.start, info.data, self.finished_training(), before, after, self.metrics)
+        info, training, evaluation = self.info(), self.finished_training(), Evaluation.of(self)
+        before, after, release = map(self.scores, (evaluation.before, evaluation.after, evaluation.release))
+        return RunSummary(result, recipe, info.start, info.data, training, before, after, self.metrics, release)
+
+
+def line_folder(recipe: Recipe) -> Path:
+    return Path(recipe.output_dir) / recipe.line
+
+
+def all_runs(line: Path) -> list[Run]:
+    """Oldest first."""
+    return sorted((Run(path.parent) for path in line.glob("[!.]*/run.json")), key=lambda run: run.info().created)
+
+
+def flattened(values: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Nested settings by their dotted keys."""
+    flat: dict[str, Any] = {}
+    for key, value in values.items():
+        flat |= flattened(value, f"{prefix}{key}.") if isinstance(value, dict) else {f"{prefix}{key}": value}
+    return flat
 
 
 def cache_folder(recipe: Recipe) -> Path:
@@ -130,11 +180,17 @@ def run_identity(recipe: Recipe, start: StartingModel, data_key: str) -> dict[st
 
 
 def open_run(
-    recipe: Recipe, start: StartingModel, data_key: str, data: DataSummary, data_files: list[Path], fresh: bool
+    recipe: Recipe,
+    start: StartingModel,
+    data_key: str,
+    data: DataSummary,
+    data_files: list[Path],
+    fresh: bool,
+    lineage: Lineage | None = None,
 ) -> Run:
     """The newest run with this identity, or a new one. A fresh run gets a folder of its own and overwrites nothing."""
     identity = run_identity(recipe, start, data_key)
-    line, stem = Path(recipe.output_dir) / recipe.line, value_hash(identity)[:10]
+    line, stem = line_folder(recipe), value_hash(identity)[:10]
     with locked(line / ".new.lock", recipe.line):
         known = {path.parent.name for path in line.glob(f"{stem}*/run.json")}
         attempt = max((_attempt(name, stem) for name in known), default=0)
@@ -143,7 +199,9 @@ def open_run(
         run = Run(line / (stem if attempt == 1 else f"{stem}-{attempt}"))
         if run.id not in known:
             with new_folder(run.folder) as folder:
-                info = RunInfo(run_id=run.id, created=datetime.now(UTC), identity=identity, start=start, data=data)
+                info = RunInfo(
+                    run_id=run.id, created=datetime.now(UTC), identity=identity, start=start, data=data, lineage=lineage
+                )
                 info.write(folder / "run.json")
                 write_text(folder / "recipe.yaml", dump_recipe(recipe))
                 for file in data_files:

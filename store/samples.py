@@ -4,7 +4,7 @@ import math
 from collections import defaultdict
 from dataclasses import dataclass
 
-from .records import RowScore
+from .records import RowScore, Scores
 from .summary import RunSummary
 from .wording import MetricRow, Trend, direction, metric_row
 
@@ -25,12 +25,14 @@ class RowPair:
         return self.after.answer is not None or self.after.answer_image is not None
 
 
-def pair_rows(summary: RunSummary) -> list[RowPair]:
+def pair_rows(summary: RunSummary, baseline: Scores | None = None) -> list[RowPair]:
+    """Against the starting model, unless another `baseline` is given."""
+    baseline = baseline or summary.before
     if summary.after is None:
         return []
     metric = summary.result.gate.metric
     sign = direction(metric, summary.after)
-    earlier = {row.index: row for row in summary.before.rows} if summary.before else {}
+    earlier = {row.index: row for row in baseline.rows} if baseline else {}
     pairs = []
     for after in sorted(summary.after.rows, key=lambda row: row.index):
         before = earlier.get(after.index)

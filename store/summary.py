@@ -18,3 +18,4 @@ class RunSummary:
     after: Scores | None
     # Columns: step, epoch, loss, grad_norm, learning_rate, eval_loss and a method's own; a cell may be empty.
     metrics_csv: Path
+    release: Scores | None = None  # of the release that the gate compared it with

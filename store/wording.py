@@ -92,9 +92,9 @@ def status(result: RunResult) -> str:
         return "Released by hand, past the gate"
     if result.released:
         return "Released" if result.gate.judged else "Released, not judged"
-    return {"refused": "Refused by the gate", "waiting": "Waiting for promotion"}.get(
-        result.gate.verdict, "Not the current release"
-    )
+    return {"refused": "Refused by the gate", "waiting": "Waiting for promotion", "passed": "Rolled back"}[
+        result.gate.verdict
+    ]
 
 
 def gate_facts(gate: Verdict) -> dict[str, str]:

@@ -1,18 +1,20 @@
 """The command line and environment of a heavy step's subprocess."""
 
 import os
-import shutil
-import socket
-import subprocess
 import sys
-from dataclasses import dataclass, field
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 import yaml
 
 from ..data.cores import usable_cores
-from ..errors import UserError
 from ..recipes import Recipe
+from ..store.runs import line_folder
+from .leases import leased_gpus, leased_port
+from .topology import Topology, topology_of
 
 _WORKER = "tuneyard.methods.worker"
 _ENV = {
@@ -29,16 +31,17 @@ _ENV = {
 @dataclass(frozen=True)
 class Command:
     env: dict[str, str]
-    processes: int = 1
-    accelerate: dict[str, object] = field(default_factory=dict)  # its config; empty for a plain Python process
+    processes: int = 1  # over all machines
+    accelerate: dict[str, Any] = field(default_factory=dict)  # its config; empty for a plain Python process
+    meeting_place: Path | None = None  # where other machines find the job
 
     def arguments(self, job_folder: Path) -> list[str]:
         worker = ["-m", _WORKER, str(job_folder)]
         if not self.accelerate:
             return [sys.executable, *worker]
         # Our own file, so that a default config left by `accelerate config` changes nothing.
-        config = job_folder / "accelerate.yaml"
-        config.write_text(yaml.safe_dump({"main_process_port": _free_port()} | self.accelerate))
+        config = job_folder / f"accelerate-{self.accelerate['machine_rank']}.yaml"
+        config.write_text(yaml.safe_dump(self.accelerate))
         return [sys.executable, "-m", "accelerate.commands.launch", "--config_file", str(config), "--quiet", *worker]
 
 
@@ -46,44 +49,36 @@ def plain_command(recipe: Recipe) -> Command:
     return Command(_ENV | recipe.compute.env)
 
 
-def accelerate_command(recipe: Recipe) -> Command:
-    env = _ENV | recipe.compute.env
-    gpus = visible_gpus({**os.environ, **env})
-    processes = max(len(gpus), 1) if recipe.compute.processes == "auto" else recipe.compute.processes
-    if gpus and processes > len(gpus):
-        raise UserError(f"compute.processes is {processes}, but there are {len(gpus)} GPUs. Lower it, or use auto.")
-    if gpus:
-        env["CUDA_VISIBLE_DEVICES"] = ",".join(gpus[:processes])
-    elif processes > 1:
-        # accelerate starts several CPU ranks only when it is asked for several GPUs and told to use the CPU.
-        env["ACCELERATE_USE_CPU"] = "true"
-    if "OMP_NUM_THREADS" not in os.environ:
-        # Left alone, the launcher gives each process one thread.
-        env.setdefault("OMP_NUM_THREADS", str(max(1, usable_cores() // processes)))
-    config: dict[str, object] = {
-        "compute_environment": "LOCAL_MACHINE",
-        "distributed_type": "MULTI_GPU" if processes > 1 else "NO",
-        "num_processes": processes,
-        "num_machines": 1,
-        "mixed_precision": "no",
-        "use_cpu": False,
-    }
-    return Command(env, processes, config)
+@contextmanager
+def training_command(recipe: Recipe) -> Iterator[Command]:
+    """Its GPUs and its port are this run's alone until the block ends."""
+    topology = topology_of(recipe)
+    with leased_command(topology) as command:
+        yield replace(command, meeting_place=meeting_place(recipe)) if topology.machines > 1 else command
 
 
-def visible_gpus(env: dict[str, str]) -> list[str]:
-    """Asked of the driver, since the flow process does not import torch."""
-    if env.get("ACCELERATE_USE_CPU", "").lower() in ("1", "true") or not shutil.which("nvidia-smi"):
-        return []
-    listing = subprocess.run(["nvidia-smi", "--list-gpus"], capture_output=True, text=True, check=False).stdout
-    present = [str(index) for index in range(sum(line.startswith("GPU ") for line in listing.splitlines()))]
-    chosen = env.get("CUDA_VISIBLE_DEVICES")
-    if chosen is None or not present:
-        return present
-    return [gpu.strip() for gpu in chosen.split(",") if gpu.strip() not in ("", "-1")]
+@contextmanager
+def scoring_command(recipe: Recipe) -> Iterator[Command]:
+    """On this machine, with a whole model in each process."""
+    topology = replace(topology_of(recipe), machines=1, address="127.0.0.1", sharded=False, own_config={})
+    with leased_command(topology) as command:
+        yield command
 
 
-def _free_port() -> int:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+def meeting_place(recipe: Recipe) -> Path:
+    return line_folder(recipe) / ".machines"
+
+
+@contextmanager
+def leased_command(topology: Topology) -> Iterator[Command]:
+    with leased_gpus(topology.gpus, topology.processes) as gpus, leased_port() as port:
+        env, processes = _ENV | topology.env, topology.processes or len(gpus) or 1
+        if gpus:
+            env["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
+        elif processes * topology.machines > 1:
+            # accelerate starts several CPU ranks only when it is asked for several GPUs and told to use the CPU.
+            env["ACCELERATE_USE_CPU"] = "true"
+        if "OMP_NUM_THREADS" not in os.environ:
+            # Left alone, the launcher gives each process one thread.
+            env.setdefault("OMP_NUM_THREADS", str(max(1, usable_cores() // processes)))
+        yield Command(env, processes * topology.machines, topology.accelerate_config(processes, port))

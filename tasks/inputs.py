@@ -3,20 +3,24 @@
 import logging
 import os
 import shutil
-from pathlib import Path
+import time
 
 from ..data.prepared import DROPPED, PreparedData
-from ..errors import TransientError, UserError
+from ..errors import TransientError, TuneyardError, UserError
 from ..methods.data_key import Files, data_files, prepared_folder
 from ..methods.jobs import Job
 from ..models.sources import resolve_start
 from ..recipes import Recipe
+from ..recipes.fields import seconds_in
 from ..store.hub import check_access
 from ..store.records import StartingModel
-from .commands import accelerate_command, plain_command
+from ..store.runs import line_folder
+from ..store.wording import duration
+from .commands import plain_command
 from .launcher import launch
 from .secrets import hub_token, secret_env
 from .step import cached, step
+from .topology import topology_of
 
 logger = logging.getLogger(__name__)
 
@@ -25,9 +29,10 @@ logger = logging.getLogger(__name__)
 def preflight(recipe: Recipe) -> Files:
     """Find out what would fail later, while that is still cheap. Returns the data files."""
     files = data_files(recipe)
-    accelerate_command(recipe)
+    _check_age(recipe, files)
+    topology_of(recipe)
     secret_env(recipe)
-    line = Path(recipe.output_dir) / recipe.line
+    line = line_folder(recipe)
     try:
         line.mkdir(parents=True, exist_ok=True)
     except OSError as error:
@@ -37,6 +42,19 @@ def preflight(recipe: Recipe) -> Files:
     if recipe.hub.repo_id:
         check_access(recipe.hub, hub_token(recipe))
     return files
+
+
+def _check_age(recipe: Recipe, files: Files) -> None:
+    if recipe.data.max_age is None:
+        return
+    newest = max(files["train"], key=lambda file: file.modified or 0)
+    if newest.modified is None:
+        raise UserError(f"data.max_age: the server does not say when {newest.name} was changed. Leave it out.")
+    if (age := time.time() - newest.modified) > seconds_in(recipe.data.max_age):
+        raise TuneyardError(
+            f"The newest training data, {newest.name}, is {duration(age)} old, and data.max_age is "
+            f"{recipe.data.max_age}. Check what feeds it."
+        )
 
 
 @step

@@ -3,17 +3,18 @@
 import logging
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ..data.prepared import TRAINED_GROUPS, PreparedData
-from ..evaluation.gate import STARTING_MODEL, judge
+from ..evaluation.gate import STARTING_MODEL, changed_answers, judge
 from ..methods.jobs import Job, ScoredModel
 from ..recipes import Recipe
 from ..recipes.user_code import code_identity
 from ..store.files import folder_hash, value_hash, write_text
 from ..store.records import StartingModel, Verdict
 from ..store.registry import Registry
-from ..store.runs import Evaluation, Run
-from .commands import accelerate_command
+from ..store.runs import Evaluation, Run, find_run
+from .commands import scoring_command
 from .launcher import launch
 from .step import cached, step
 
@@ -29,9 +30,12 @@ def evaluate(recipe: Recipe, run: Run, start: StartingModel, data: PreparedData)
         asked = _questions(recipe, data)
         before = ScoredModel(label="the starting model", key=value_hash(asked, _starting_identity(recipe, start, data)))
         models = [before, _trained("the trained model", run, before)]
-        evaluation = Evaluation(before=before.key, after=models[1].key)
+        evaluation = Evaluation(before=before.key, after=models[1].key, questions=asked)
         missing = [model for model in models if not _has_scores(run, model.key)]
-    if (release := _release_to_beat(run)) and _standing_verdict(recipe, run, evaluation) is None:
+    if _standing_verdict(recipe, run, evaluation):
+        if (earlier := Evaluation.of(run)).after == evaluation.after:
+            evaluation.release, evaluation.release_id = earlier.release, earlier.release_id
+    elif release := _release_to_beat(run):
         evaluation.release_id = release.id
         if evaluation.before:
             scored = _trained("the current release", release, before)
@@ -48,7 +52,8 @@ def evaluate(recipe: Recipe, run: Run, start: StartingModel, data: PreparedData)
             models=missing,
             before=evaluation.before,
         )
-        launch(job, accelerate_command(recipe), run.log)
+        with scoring_command(recipe) as command:
+            launch(job, command, run.log)
     evaluation.write(run.folder / "evaluation.json")
     return evaluation if missing else cached(evaluation)
 
@@ -61,29 +66,47 @@ def gate(recipe: Recipe, run: Run, evaluation: Evaluation) -> Verdict:
     if evaluation.release_id is None:
         verdict = judge(recipe.gate, after, run.scores(evaluation.before), STARTING_MODEL)
     else:
-        trained = [np.load(folder / TRAINED_GROUPS) for folder in (run.folder, run.line / evaluation.release_id)]
+        release = Run(run.line / evaluation.release_id)
         tested = np.array([int(row.group, 16) for row in after.rows] if after else [], dtype=np.uint64)
-        seen = {f"{group:016x}" for group in tested[np.isin(tested, np.concatenate(trained))].tolist()}
-        verdict = judge(recipe.gate, after, run.scores(evaluation.release), evaluation.release_id, seen)
-    verdict.key = _verdict_key(recipe, evaluation)
+        seen = {f"{group:016x}" for own in (run, release) for group in _trained_among(tested, own)}
+        # Test rows that are split from the feed go bad with it.
+        doubt = None if recipe.data.test else changed_answers(release.scores(Evaluation.of(release).after), after)
+        verdict = judge(recipe.gate, after, run.scores(evaluation.release), release.id, seen, doubt)
+    earlier = run.verdict()
+    if earlier and earlier.verdict == "refused" and not verdict.judged:
+        return earlier
+    verdict.key = _verdict_key(recipe, run, evaluation, verdict)
     verdict.write(run.folder / "verdict.json")
     return verdict
 
 
+def _trained_among(groups: NDArray[np.uint64], first: Run) -> set[int]:
+    """Those of `groups` that a run has trained on, or a run whose model it went on from."""
+    trained: set[int] = set()
+    run: Run | None = first
+    while run and (run.folder / TRAINED_GROUPS).is_file():
+        trained.update(groups[np.isin(groups, np.load(run.folder / TRAINED_GROUPS))].tolist())
+        info = run.info()
+        path = (info.start.adapter or info.start.base).path
+        run = Run(run.line / info.lineage.parent) if info.lineage else find_run(str(path)) if path else None
+    return trained
+
+
 def _standing_verdict(recipe: Recipe, run: Run, evaluation: Evaluation) -> Verdict | None:
-    """A release is never judged again. Any other verdict stands until the gate or what it is shown is changed."""
-    verdict = Verdict.read_if_present(run.folder / "verdict.json")
-    released = Registry.of(run.line).has_released(run.id)
+    """A release is never judged again, and any other verdict stands while its key does."""
+    verdict = run.verdict()
+    if verdict is None or Registry.of(run.line).has_released(run.id):
+        return verdict
     # A pass that a crash kept from being released is reached again: another run may have been released since.
-    return (
-        verdict
-        if verdict and (released or (not verdict.passed and verdict.key == _verdict_key(recipe, evaluation)))
-        else None
-    )
+    return verdict if not verdict.passed and verdict.key == _verdict_key(recipe, run, evaluation, verdict) else None
 
 
-def _verdict_key(recipe: Recipe, evaluation: Evaluation) -> str:
-    return value_hash(recipe.gate.model_dump(exclude_defaults=True), evaluation.after)
+def _verdict_key(recipe: Recipe, run: Run, evaluation: Evaluation, verdict: Verdict) -> str:
+    """Other scores may end a wait. They never end a refusal, or fewer test rows would."""
+    deciding = (recipe.gate.metric, *recipe.gate.floors)
+    code = [code_identity(metric) for metric in recipe.evaluate.metrics if metric.rpartition(":")[2] in deciding]
+    shown = run.finished_training().model_hash if verdict.verdict == "refused" else evaluation.after
+    return value_hash(recipe.gate.model_dump(exclude_defaults=True), code, shown)
 
 
 def _release_to_beat(run: Run) -> Run | None:
@@ -104,7 +127,8 @@ def _questions(recipe: Recipe, data: PreparedData) -> str:
 
 
 def _starting_identity(recipe: Recipe, start: StartingModel, data: PreparedData) -> str:
-    sources = [source.commit for source in (start.base, start.adapter, *start.others.values()) if source]
+    named = {"base": start.base, "adapter": start.adapter, **start.others}
+    sources = {name: source.commit for name, source in named.items() if source}
     model = recipe.model.model_dump(exclude={"name", "revision", "adapter", "tokenizer"}, exclude_defaults=True)
     code = code_identity(model.pop("class", ""))
     return value_hash(sources, model, code, recipe.lora.enabled, recipe.seed, folder_hash(data.processor))

@@ -41,8 +41,11 @@ def log_through_prefect() -> None:
         ours.handlers = [_ToPrefect()]
         ours.setLevel(logging.INFO)
         ours.propagate = False
-        for name in ("prefect.flow_runs", "prefect.task_runs"):
-            logging.getLogger(name).addFilter(_without_traceback)
+
+
+def quiet_tracebacks() -> None:
+    for name in ("prefect.flow_runs", "prefect.task_runs"):
+        logging.getLogger(name).addFilter(_without_traceback)
 
 
 def in_background(call: Callable[[], object]) -> None:

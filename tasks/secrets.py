@@ -1,6 +1,9 @@
 """Reads the secrets that a recipe names by their Prefect block."""
 
+from functools import lru_cache
+
 from prefect.blocks.system import Secret
+from prefect.runtime import flow_run
 
 from ..errors import UserError
 from ..recipes import Recipe
@@ -17,8 +20,12 @@ def secret_env(recipe: Recipe) -> dict[str, str]:
 
 
 def _read(key: str, block: str | None) -> str | None:
-    if block is None:
-        return None
+    return None if block is None else _load(key, block, flow_run.id)
+
+
+@lru_cache(maxsize=8)
+def _load(key: str, block: str, flow_run_id: str | None) -> str:
+    """Once in a flow run, at its start: the server may be away when a later step needs it."""
     try:
         return str(Secret.load(block, _sync=True).get())  # type: ignore[call-arg,union-attr]
     except ValueError:

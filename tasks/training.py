@@ -13,8 +13,8 @@ from ..recipes import Recipe
 from ..recipes.loading import dump_recipe
 from ..store.files import write_text
 from ..store.records import Record, StartingModel, Training
-from ..store.runs import Run, open_run
-from .commands import accelerate_command
+from ..store.runs import Lineage, Run, all_runs, flattened, open_run
+from .commands import training_command
 from .launcher import launch
 from .secrets import secret_env
 from .step import cached, step
@@ -27,8 +27,23 @@ class Trained(Record):
     cached: bool
 
 
-def find_or_start_run(recipe: Recipe, start: StartingModel, data: PreparedData, fresh: bool) -> Run:
-    return open_run(recipe, start, data.key, data.summary, [data.folder / DROPPED, data.folder / TRAINED_GROUPS], fresh)
+def find_or_start_run(
+    recipe: Recipe, start: StartingModel, data: PreparedData, fresh: bool, lineage: Lineage | None
+) -> Run:
+    files = [data.folder / DROPPED, data.folder / TRAINED_GROUPS]
+    run = open_run(recipe, start, data.key, data.summary, files, fresh, lineage)
+    if not run.log.exists() and not fresh:
+        _say_what_is_not_resumed(run)
+    return run
+
+
+def _say_what_is_not_resumed(run: Run) -> None:
+    last = next((other for other in reversed(all_runs(run.line)) if other != run), None)
+    if last and last.training() is None and any(last.checkpoints.glob("checkpoint-*")):
+        ours, theirs = (flattened(own.info().identity) for own in (run, last))
+        names = {"commits.base": "model.name", "commits.adapter": "model.adapter"}
+        keys = [names.get(key, key) for key in sorted(ours | theirs) if ours.get(key) != theirs.get(key)]
+        logger.warning("Run %s is unfinished, and is not resumed: it differs in %s.", last.id, ", ".join(keys))
 
 
 @step
@@ -42,7 +57,8 @@ def train(recipe: Recipe, run: Run, start: StartingModel, data: PreparedData) ->
         log.write(f"# {datetime.now():%Y-%m-%d %H:%M:%S} Run {run.id}, with this recipe:\n{dump_recipe(recipe)}\n")
     logger.info("Run %s, with this recipe:\n%s", run.id, _one_line_a_section(recipe))
     job = Job(step="train", recipe=recipe.model_dump(), start=start, data=data, run_dir=run.folder)
-    launch(job, accelerate_command(recipe), run.log, secret_env(recipe))
+    with training_command(recipe) as command:
+        launch(job, command, run.log, secret_env(recipe))
     return Trained(training=run.finished_training(), cached=False)
 
 

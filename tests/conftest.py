@@ -14,7 +14,7 @@ def _free_port():
         return probe.getsockname()[1]
 
 
-# Before Prefect and the model libraries are imported. Nothing listens on the port until a test asks for `prefect_server`.
+# Before Prefect and the model libraries are imported. The port is unused until a test asks for `prefect_server`.
 _home = tempfile.TemporaryDirectory(prefix="tuneyard-tests-")
 os.environ.update(
     PREFECT_HOME=_home.name,

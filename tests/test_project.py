@@ -22,7 +22,7 @@ def test_the_package_list_covers_every_source_and_data_file():
     settings = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]
     for name in (name for name in listing.stdout.splitlines() if "/" in name and not name.startswith(NOT_SHIPPED)):
         package = ".".join(["tuneyard", *Path(name).parent.parts])
-        data = settings["package-data"]["tuneyard.examples" if name.startswith("examples/") else "*"]
+        data = settings["package-data"]["*"] + settings["package-data"].get(f"tuneyard.{name.split('/')[0]}", [])
         is_source = name.endswith(".py") and package in settings["packages"]
         assert is_source or any(fnmatch(name, pattern) for pattern in data), name
 

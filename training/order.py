@@ -30,9 +30,10 @@ class StepLoader:
 
     def __iter__(self) -> Iterator[Step]:
         # The order that transformers' own sampler gives this seed.
-        order = torch.randperm(len(self.dataset), generator=torch.Generator().manual_seed(self.seed + self.epoch))
-        for rows in order.split(self.batch_size)[self.skipped :]:
-            yield self.dataset.__getitems__(rows.tolist())
+        generator = torch.Generator().manual_seed(self.seed + self.epoch)
+        order = torch.randperm(len(self.dataset), generator=generator, dtype=torch.int32)
+        for first in range(self.skipped * self.batch_size, len(order), self.batch_size):
+            yield self.dataset.__getitems__(order[first : first + self.batch_size].tolist())
 
 
 def total_steps(train: TrainSettings, rows: int) -> int:

@@ -37,11 +37,11 @@ class StepTrainer(Trainer):
     saves_last_model = False
 
     def __init__(self, setup: TrainingSetup[Any], **options: Any) -> None:
-        super().__init__(**options)
         # TRL casts a quantised model's adapter to bfloat16, and PEFT leaves modules_to_save in the base's precision.
-        for weights in self.model.parameters():
-            if weights.requires_grad:
-                weights.data = weights.data.float()
+        trained = [(weights, weights.data.float()) for weights in setup.model.parameters() if weights.requires_grad]
+        super().__init__(**options)
+        for weights, values in trained:
+            weights.data = values.to(weights.device)
         speed_up_linear_layers(self.model)
         self.setup = setup
         self.sharing: Sharing | None = None

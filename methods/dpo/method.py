@@ -9,7 +9,7 @@ from ...models.adapters import train_on_text
 from ...models.loading import load_causal_lm
 from ...recipes import DPORecipe
 from .. import Method, Prediction, Request
-from ..chat_prediction import predict_text
+from ..chat_prediction import PLAIN_TEXT, predict_text
 from . import rows
 from .encoding import is_plain_text
 from .scores import score
@@ -39,7 +39,7 @@ def _prompt_of(fields: dict[str, Any], request: Request, recipe: DPORecipe) -> d
         content = rows.read(columns, recipe.data)[0].content
     except UnusableRow:
         return None
-    return {"prompt" if is_plain_text(content) else "messages": content["prompt"], "tools": content.get("tools")}
+    return {PLAIN_TEXT if is_plain_text(content) else "messages": content["prompt"], "tools": content.get("tools")}
 
 
 def warn_of_unlikely_chosen_answers(after: dict[str, float], before: dict[str, float]) -> list[str]:

@@ -126,7 +126,12 @@ def _cache_key(recipe: DPORecipe, start: StartingModel, data_key: str) -> str:
         [source and source.commit for source in _sources(start)],
         [settings.quantization, settings.quantization != "none" and recipe.lora.modules_to_save],
         [str(weights_dtype(recipe)), str(compute_dtype(settings, current_device()))],
-        [settings.config, settings.class_ and code_identity(settings.class_)],
+        [
+            settings.attention,
+            settings.trust_remote_code,
+            settings.config,
+            settings.class_ and code_identity(settings.class_),
+        ],
         # Either of these may bring weights that start at random.
         recipe.seed if settings.config or settings.class_ else None,
     )

@@ -26,7 +26,7 @@ def read(columns: Columns, data: ChatDataSettings) -> list[Row]:
         )
     names = (chosen or "chosen", rejected or "rejected")
     prompt = given_prompt(columns)
-    sides = [dialogues.read_answer(columns, name) if prompt else _whole_dialogue(columns, name) for name in names]
+    sides = [_side(columns, name) for name in names]
     texts = all(len(side) == 1 and side[0]["role"] == "assistant" for side in sides)
     if any(not isinstance(turn["content"], str) for turn in (*prompt, *sides[0], *sides[1])) or any(
         map(columns.get, ("image", "images"))
@@ -49,24 +49,32 @@ def given_prompt(columns: Columns) -> list[Message]:
     name = min(filled, key=lambda name: (name not in columns.mapping, name not in dialogues.MESSAGES), default=None)
     if name in dialogues.MESSAGES:
         return read_messages(columns.structure(name), columns.label(name))
+    if name and (turns := _transcript(columns.get(name), columns.label(name), open_ended=True)):
+        return turns
     return dialogues.read_prompt(columns) if name else []
 
 
-def _whole_dialogue(columns: Columns, name: str) -> list[Message]:
-    """An answer that carries its prompt may be a transcript in the style "Human: … Assistant: …"."""
-    value = columns.value(name)
-    before, *parts = _SPEAKER.split(value) if isinstance(value, str) else [value]
-    if before or len(parts) < 4:
-        return dialogues.read_answer(columns, name)
+def _side(columns: Columns, name: str) -> list[Message]:
+    return _transcript(columns.value(name), columns.label(name)) or dialogues.read_answer(columns, name)
+
+
+def _transcript(value: object, label: str, open_ended: bool = False) -> list[Message]:
+    """The turns of a text in the style "Human: … Assistant: …". An `open_ended` one stops where the answer begins."""
+    before, *parts = _SPEAKER.split(value) if isinstance(value, str) else [""]
+    if before or len(parts) < 4 or (open_ended and (parts[-2], parts[-1].strip()) != ("Assistant", "")):
+        return []
     turns = [{"role": role, "content": text} for role, text in zip(parts[::2], parts[1::2], strict=True)]
-    return read_messages(turns, columns.label(name))
+    return read_messages(turns[:-1] if open_ended else turns, label)
 
 
 def _dialogues(given: list[Message], sides: list[list[Message]], columns: Columns, data: ChatDataSettings) -> Row:
     given = _as_context(given)
-    # Some data sets keep the chosen answer at the end of the dialogue too.
-    if given[-len(sides[0]) :] == _as_context(sides[0]) and len(given) > len(sides[0]):
-        given = given[: -len(sides[0])]
+    warning = None
+    # Some data sets keep an answer at the end of the dialogue too.
+    if side := next((side for side in sides if given[-len(side) :] == _as_context(side)), None):
+        given = given[: -len(side)] or given
+    elif len(given) > 1 and {given[-1]["role"], *(side[0]["role"] for side in sides)} == {"assistant"}:
+        given, warning = given[:-1], "Some prompts end on an answer of their own. It is left out."
     chosen, rejected = (dialogues.with_system(_joined(given, side), columns, data.system_prompt) for side in sides)
     same = takewhile(lambda turns: turns[0] == turns[1], zip(_as_context(chosen), _as_context(rejected), strict=False))
     prompt = [turn for turn, _ in same]
@@ -79,7 +87,6 @@ def _dialogues(given: list[Message], sides: list[list[Message]], columns: Column
         raise BadRow("no answer", "one of its dialogues has no answer after the turns that they share. Add it")
     if all(turn["role"] == "system" for turn in prompt):
         raise BadRow("no prompt", f"its answers follow no prompt. Add one, or name its column, as in {_MAPPING}")
-    warning = None
     if given and dialogues.first_user_turn(given) not in ("", *(turn["content"].strip() for turn in prompt)):
         warning = "Some pairs are whole dialogues whose prompt column says something else. That column is not used."
     elif not (is_trained(chosen[-1]) and is_trained(rejected[-1])):

@@ -75,5 +75,7 @@ def ranger_options(recipe: MLMRecipe, steps: int) -> dict[str, Any]:
     # From a rate under the package's floor, it would warm "down" upwards.
     floor = _LOWEST_RATE if rate > _LOWEST_RATE else rate / 10
     options = {"lr": rate, "num_epochs": 1, "num_batches_per_epoch": steps, "warmdown_min_lr": floor} | given
+    # The package refuses a rate of 0, which it would reach at the last step.
+    options["warmdown_min_lr"] = max(options["warmdown_min_lr"], rate * 1e-6)
     options.pop("weight_decay", None)
     return options

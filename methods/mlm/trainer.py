@@ -9,6 +9,7 @@ from transformers import TrainingArguments
 
 from ...errors import UserError
 from ...evaluation.scoring import with_perplexity
+from ...models.encoder import EncoderForMaskedLM
 from ...models.micro_batches import Piece
 from ...models.sharing import IGNORED
 from ...recipes import MLMRecipe
@@ -30,7 +31,7 @@ class MLMTrainer(StepTrainer):
                 "and lower data.max_length if memory is short."
             )
         self.uses_ranger = setup.recipe.train.optim == RANGER21
-        options = _ranger_trainer_options(setup) if self.uses_ranger else trainer_options(setup, TrainingArguments)
+        options = _ranger_trainer_options(setup) if self.uses_ranger else _trainer_options(setup)
         super().__init__(setup, data_collator=self.collate, **options)
         self.masker = Masker(setup.processor, setup.recipe.masking)
         self.masked_forward = MaskedForward(self.model, setup.processor)
@@ -57,6 +58,12 @@ class MLMTrainer(StepTrainer):
         super().log(logs, start_time)
 
 
+def _trainer_options(setup: TrainingSetup[MLMRecipe]) -> dict[str, Any]:
+    # Some masked LMs carry heads that their forward never calls, as ESM does for contacts.
+    spare = not isinstance(setup.model, EncoderForMaskedLM)
+    return trainer_options(setup, TrainingArguments, ddp_find_unused_parameters=spare)
+
+
 def _ranger_trainer_options(setup: TrainingSetup[MLMRecipe]) -> dict[str, Any]:
     """Ranger21 schedules its own rate, so the Trainer's stays constant."""
     # Imported here, since the package loads matplotlib.
@@ -66,6 +73,6 @@ def _ranger_trainer_options(setup: TrainingSetup[MLMRecipe]) -> dict[str, Any]:
     train = recipe.train
     train.weight_decay = train.optim_args.get("weight_decay", train.weight_decay)
     train.optim, train.optim_args, train.lr_scheduler_type, train.warmup_steps = None, {}, "constant", 0
-    options = trainer_options(replace(setup, recipe=recipe), TrainingArguments)
+    options = _trainer_options(replace(setup, recipe=recipe))
     optimizer = ResumableRanger21, ranger_options(setup.recipe, options["args"].max_steps)
     return options | {"optimizer_cls_and_kwargs": optimizer}

@@ -103,6 +103,9 @@ class SpeechEncoder:
                 "one token of this model's tokenizer a frame",
             )
         user, machine = (text + [self.pad] * (frames - len(text)) for text in (user, machine))
+        # A row's first machine token is only ever an input, so words that open it move on by a frame.
+        if machine[0] != self.pad and self.pad in machine:
+            machine.insert(0, machine.pop(machine.index(self.pad)))
         return np.pad(codes, ((0, 0), (0, frames - codes.shape[1]))), user, machine
 
     def _padded_text(self, text: str, frames: int) -> list[int]:

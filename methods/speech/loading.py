@@ -40,7 +40,11 @@ def load_model(folder: Path | None, recipe: SpeechRecipe, tokenizer: Any) -> Any
     stored = speech_format(tokenizer)
     sizes = {"codebooks": stored.codebooks, "codebook_size": stored.codebook_size, "voice_size": len(stored.voice)}
     if folder and json.loads((folder / "config.json").read_bytes()).get("codebooks"):
-        model = load_pretrained(model_class, folder, recipe, SPEECH_MODULES)
+        # `model.config` is about the language model inside.
+        inner = recipe.model.model_copy(
+            update={"config": {"text_config": recipe.model.config} if recipe.model.config else {}}
+        )
+        model = load_pretrained(model_class, folder, recipe.model_copy(update={"model": inner}), SPEECH_MODULES)
         for key, value in sizes.items():
             if getattr(model.config, key) != value:
                 raise UserError(

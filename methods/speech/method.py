@@ -6,6 +6,7 @@ from .loading import load_model, make_trainable
 from .prediction import predict
 from .scores import score
 from .streams import pieces_of
+from .tokenizer import speech_format
 from .trainer import SpeechTrainer, head_names
 
 METHOD = Method(
@@ -15,6 +16,7 @@ METHOD = Method(
     pieces=pieces_of,
     score=score,
     predict=predict,
+    targets=lambda tokenizer: speech_format(tokenizer).model_dump(exclude={"voice"}),
     lower_is_better=(
         "loss",
         *(name for name in STREAM_METRICS if name.endswith("_loss")),

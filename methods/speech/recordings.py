@@ -12,6 +12,7 @@ from ...data.audio import FRAME_RATE, audio_info, is_embedded
 from ...data.rows import Row
 from ...errors import BadRow
 from ...recipes.speech import SpeechDataSettings
+from ...store.files import file_hash
 
 MACHINE_CHANNEL, USER_CHANNEL = 0, 1
 # By how many frames the streams of one dialogue may differ.
@@ -45,7 +46,7 @@ def read_recording(source: str, voice: dict[str, Any], data: SpeechDataSettings)
     busy = speaking(sorted(machine + user, key=lambda word: word.start), info.frames)
     # One frame is kept for the silence that ends a row.
     windows = _windows(busy, (data.max_length or _DEFAULT_WINDOW) - 1)
-    group = json.dumps([machine, user])
+    group = file_hash(Path(source))
     return [
         Row(
             {"path": source, "first_frame": start, "frames": end - start, "cut": end < info.frames}

@@ -59,7 +59,13 @@ def _prepared(columns: Columns, data: SpeechDataSettings) -> Row:
     if not isinstance(texts, list) or len(texts) != 2 or not all(isinstance(text, str) for text in texts):
         raise BadRow("wrong type", f"{columns.label('text_with_pad')} must be two texts: the user's, the machine's")
     content = {"user_audio_path": source, "machine_unit": codes.astype(int).tolist(), "text_with_pad": texts}
-    return Row(content | voice_column(columns), source if is_embedded(source) else file_hash(Path(source)))
+    warning = None
+    if data.mute_user and codes.shape[1] >= 25 and codes[0].all():
+        warning = (
+            "In some rows the machine is never silent, so all of the user's audio is zeroed. Silence must be code 0 "
+            "in the first codebook; a codec's raw output does not mark it so."
+        )
+    return Row(content | voice_column(columns), source if is_embedded(source) else file_hash(Path(source)), warning)
 
 
 def _check_alignment(columns: Columns, data: SpeechDataSettings) -> None:

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
+from ...data.audio import FRAME_SAMPLES
 from ...evaluation.metrics import load_metrics
 from ...evaluation.scoring import HeldOutRow, Scoring
 from ...models.duplex import IGNORED, SILENCE, head_labels
@@ -90,10 +91,13 @@ def _run_free(scoring: Scoring[SpeechRecipe], rows: list[HeldOutRow], scores: di
     """The audio is muted where the model itself speaks. Muted by the reference, it would tell the model when to."""
     tokenizer, metrics = scoring.processor, load_metrics(scoring.recipe.evaluate.metrics)
     audio = pad_sequence([torch.from_numpy(user_audio(row.record)) for row in rows], batch_first=True)
+    # A row that was cut fills every position, and running free takes one more.
+    frames = min(tokenizer.model_max_length - 1, audio.shape[1])
+    audio = audio[:, : frames * FRAME_SAMPLES]
     voices = torch.tensor([row.record["voice"] for row in rows], dtype=torch.float32)
     heard = scoring.model.converse(audio, voices, scoring.recipe.data.mute_user)
     for row, text, codes in zip(rows, heard.speaker_texts.tolist(), heard.codes.cpu().numpy(), strict=True):
-        result, turns = scores[row.index], np.array(row.record["codes"][0]) != SILENCE
+        result, turns = scores[row.index], np.array(row.record["codes"][0][:frames]) != SILENCE
         result.values["turn_taking_accuracy"] = float(((codes[0, : len(turns)] != SILENCE) == turns).mean())
         result.weights["turn_taking_accuracy"] = len(turns)
         result.prompt = transcript(tokenizer, row.record["user_text"])

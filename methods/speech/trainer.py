@@ -35,7 +35,11 @@ def outputs_of(model: Any, inputs: dict[str, Any]) -> Mapping[str, Any]:
 
 class SpeechTrainer(StepTrainer):
     def __init__(self, setup: TrainingSetup[SpeechRecipe]) -> None:
-        super().__init__(setup, **trainer_options(setup, TrainingArguments))
+        # A user's own class, or a language model with a vision tower, may have weights that speech never reaches.
+        spare = bool(
+            setup.recipe.model.class_ or getattr(setup.model.config, "text_config", setup.model.config).sub_configs
+        )
+        super().__init__(setup, **trainer_options(setup, TrainingArguments, ddp_find_unused_parameters=spare))
 
     def pieces(self, record: dict[str, Any], epoch: int | None) -> list[Piece]:
         return pieces_of(record)

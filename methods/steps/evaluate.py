@@ -73,7 +73,7 @@ def _score(job: Job, recipe: Recipe, scored: ScoredModel, rows: list[dict[str, A
         metrics=metrics,
         lower_is_better=[*method.lower_is_better, *(metric.name for metric in own_metrics if metric.lower_is_better)],
         undirected=list(method.undirected),
-        vocabulary=value_hash(getattr(processor, "tokenizer", processor).get_vocab()),
+        vocabulary=value_hash(getattr(processor, "tokenizer", processor).get_vocab(), method.targets(processor)),
         rows=results,
         warnings=method.warnings(metrics, before.metrics) if before else [],
     )

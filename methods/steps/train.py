@@ -8,6 +8,7 @@ from accelerate.utils import broadcast_object_list
 from ...evaluation.metrics import load_metrics
 from ...models.devices import join_processes
 from ...models.memory import MemoryPlan, footprint, plan_memory
+from ...models.sources import fetched_here
 from ...recipes import Recipe
 from ...store.files import remove_partials
 from ...store.records import StoredRecord
@@ -38,7 +39,7 @@ def run(job: Job, channel: Channel) -> None:
 
 def training_setup(job: Job, channel: Channel) -> TrainingSetup[Any]:
     assert job.start and job.data and job.run_dir
-    recipe, run = recipe_of(job), Run(job.run_dir)
+    recipe, run, start = recipe_of(job), Run(job.run_dir), fetched_here(job.start)
     # A metric that cannot be imported should not be found out after training.
     load_metrics(recipe.evaluate.metrics)
     state = join_processes()
@@ -47,12 +48,12 @@ def training_setup(job: Job, channel: Channel) -> TrainingSetup[Any]:
         remove_partials(run.checkpoints)
         remove_partials(run.folder)
     processor = encoding(recipe.method).load_processor(job.data.processor, recipe)
-    model = trainable_model(recipe, job.start, processor)
+    model = trainable_model(recipe, start, processor)
     plan = _memory_plan(job, recipe, run, model) if state.is_main_process else None
     return TrainingSetup(
         recipe=recipe,
         run=run,
-        start=job.start,
+        start=start,
         data=job.data,
         processor=processor,
         model=model,

@@ -34,15 +34,19 @@ def read(columns: Columns, data: ChatDataSettings) -> list[Row]:
     images = images[: count_images(kept)]
     hashes = [image_hash(image) for image in images]
     content = {"messages": kept, "images": images} | dialogues.tools_of(columns)
-    if "group" in columns.mapping:
-        # Scores are cached by the test rows' content and group, and the user's own group does not follow the files.
-        content["image_hashes"] = hashes
     warning = None
     if len(kept) < len(messages):
         warning = "Some dialogues go on after their last answer. They are trained up to that answer."
-    if not images and (unused := _unread_image_column(columns)):
-        warning = f"{unused} seems to hold images, and is not used. To use it, set data.columns: {{image: {unused}}}."
-    return [Row(content, "\n".join([first_turn, *hashes]), warning)]
+    unread = None if has_turns(columns) or has_prompt(columns) else _unread_text_column(columns)
+    if unread:
+        warning = (
+            f"Some rows train on their image alone, with {columns.label(_answer_column(columns) or '')} as the answer. "
+            f"If {unread} is the prompt, or the answer is another column, set data.columns."
+        )
+    if unused := _unread_image_column(columns):
+        mend = "List a row's images in one column" if images else f"To use it, set data.columns: {{image: {unused}}}"
+        warning = f"{unused} seems to hold images, and is not used. {mend}."
+    return [Row(content, "\n".join([first_turn, *hashes]), warning, guessed=bool(unread))]
 
 
 def column_images(columns: Columns) -> list[Any]:
@@ -68,6 +72,14 @@ def place_images(messages: list[Message], given: Sequence[Any], folder: Path | N
     turns = [list(_parts(message)) for message in messages]
     slots = [part for parts in turns for part in parts if part["type"] == "image"]
     empty = [slot for slot in slots if slot["source"] is None]
+    if given and slots and not empty:
+        # The turns name their images, and a column lists them again.
+        named = (
+            [image_hash(locate_image(one, folder)) for one in own] for own in (given, (s["source"] for s in slots))
+        )
+        if next(named) != next(named):
+            raise BadRow("images and placeholders differ", "its turns and its image column name other images. Keep one")
+        given = []
     if given and not empty:
         user = next((index for index, message in enumerate(messages) if message["role"] == "user"), None)
         if user is None:
@@ -107,7 +119,9 @@ def has_prompt(columns: Columns) -> bool:
 
 
 def _unread_image_column(columns: Columns) -> str | None:
-    for name in columns.others(*dialogues.ALIASES, *ANSWER, *IMAGE):
+    # A data set often keeps its picture's old file name beside the picture.
+    used = (columns.find(*IMAGE) or "", "file_name", "image_path", "image_url")
+    for name in columns.others(*dialogues.ALIASES, *ANSWER, *used):
         value = columns.fields[name]
         value = value[0] if isinstance(value, list) and value else value
         if isinstance(value, bytes) or (isinstance(value, dict) and "bytes" in value):
@@ -117,10 +131,28 @@ def _unread_image_column(columns: Columns) -> str | None:
     return None
 
 
+def _answer_column(columns: Columns) -> str | None:
+    """A blank answer is an empty one: the next column with a likely name does not stand in for it."""
+    given = (name for name in ANSWER if name in columns.mapping or columns.get(name) is not None)
+    return min(given, key=lambda name: name not in columns.mapping, default=columns.find(*ANSWER))
+
+
+def _unread_text_column(columns: Columns) -> str | None:
+    """One that may be the question: it holds several words."""
+    if "completion" in columns.mapping:
+        return None
+    others = columns.others(_answer_column(columns) or "", *IMAGE, *dialogues.SYSTEM)
+    if _answer_column(columns) == "text" and columns.get("label") is not None:
+        return columns.label("text")
+    return next(
+        (name for name in others if " " in str(columns.fields[name]) and isinstance(columns.fields[name], str)), None
+    )
+
+
 def _dialogue(columns: Columns, has_images: bool) -> list[Message]:
     if has_turns(columns):
         return dialogues.read_dialogue(columns) or []
-    answer = columns.find(*ANSWER)
+    answer = _answer_column(columns)
     if answer is None or not (has_images or columns.find(*dialogues.PROMPT, *IMAGE)):
         raise BadRow(
             "unknown shape",

@@ -2,7 +2,9 @@ import numpy as np
 import pytest
 
 from tuneyard.errors import UserError
+from tuneyard.evaluation.answers import add_answer
 from tuneyard.evaluation.gate import judge
+from tuneyard.evaluation.generation import Answer
 from tuneyard.evaluation.metrics import exact_match, load_metrics, valid_json
 from tuneyard.recipes.base import GateSettings
 from tuneyard.store.records import RowScore, Scores
@@ -79,5 +81,39 @@ def test_a_users_metric_gets_the_row_if_it_asks_and_its_failure_is_named(tmp_pat
     (tmp_path / "own_metrics.py").write_text("def share(prediction, reference, row): return row['n'] / len(prediction)")
     (metric,) = load_metrics([f"{tmp_path}/own_metrics.py:share"])
     assert metric.score("four", "", {"n": 1}) == 0.25
-    with pytest.raises(UserError, match="share failed on the answer '' .ZeroDivisionError"):
+    with pytest.raises(UserError, match=r"share failed on the answer '' \(ZeroDivisionError"):
         metric.score("", "", {"n": 1})
+
+
+@pytest.mark.parametrize(
+    ("change", "settings", "expected"),
+    [
+        (0.01, {"tolerance": 0.02}, "passed"),
+        (0.03, {"tolerance": 0.02}, "refused"),
+        (-0.03, {"min_gain": 0.02}, "passed"),
+        (-0.01, {"min_gain": 0.02}, "refused"),
+        (0, {"min_gain": 0}, "refused"),
+        (-0.01, {"approval": "manual"}, "waiting"),
+        (0.01, {"approval": "manual"}, "refused"),
+        (-0.01, {"floors": {"loss": 2.5, "exact_match": 0.4}}, "passed"),
+        (-0.01, {"floors": {"loss": 1.5}}, "refused"),
+        (-0.01, {"floors": {"exact_match": 0.6}}, "refused"),
+        (-0.01, {"floors": {"valid_json": 0.6}}, "waiting"),
+    ],
+)
+def test_each_setting_of_the_gate_moves_the_verdict(change, settings, expected):
+    base = np.linspace(1, 3, 20)
+    candidate = scores(base + change).model_copy(update={"metrics": {"loss": 2 + change, "exact_match": 0.5}})
+    assert judge(GateSettings(**settings), candidate, scores(base), "abc123").verdict == expected
+
+
+def test_a_lower_confidence_refuses_on_weaker_evidence():
+    # Worse by 1.5 standard errors: outside an 80% interval (1.28), inside a 95% one (1.96).
+    candidate, baseline = scores([1.15, -0.85] * 50), scores([0] * 100)
+    assert [judge(GateSettings(confidence=level), candidate, baseline).passed for level in (0.8, 0.95)] == [False, True]
+
+
+def test_metrics_see_the_answer_without_its_reasoning():
+    score, answer = RowScore(index=0, values={}), Answer("Hm.</think>\n\nblue", stopped=True, tokens=5)
+    add_answer(score, answer, "<think>\n\n</think>\n\nblue", load_metrics(["exact_match"]), {})
+    assert score.values["exact_match"] == 1

@@ -9,25 +9,16 @@ from prefect import get_client
 from prefect.blocks.system import Secret
 from prefect.client.schemas.filters import ArtifactFilter
 
-from support.hub_server import READ_TOKEN, WRITE_TOKEN, HubServer
+from support.hub_server import READ_TOKEN, WRITE_TOKEN
 from support.steps import Channel, relative_error, weights_in
 from support.tiny import COLOURS, colour_rows, write_rows
 from tuneyard.errors import Interrupted, OutOfMemory, TransientError
 from tuneyard.flows import RunResult, UserError, sft_flow
 from tuneyard.methods.steps import train
-from tuneyard.store import hub as hub_client
 from tuneyard.tasks import launcher
 
 QUICK = ("train.max_steps=4", "evaluate.max_new_tokens=2")
 WRONG = dict.fromkeys(COLOURS, "Hello there you")
-
-
-@pytest.fixture
-def hub(monkeypatch):
-    with HubServer() as server:
-        server.connect(monkeypatch)
-        monkeypatch.setattr(hub_client, "sleep", lambda seconds: None)
-        yield server
 
 
 def registry(result):
@@ -83,7 +74,7 @@ def test_a_worse_model_is_refused_kept_unpublished_and_stays_refused(sft_recipe,
     commits = len(hub.repos["tester/colours"].branches["main"])
     test = write_rows(good.run_dir.parent / "test.jsonl", colour_rows(30, first=1000))
     spoiled = sft_recipe(*settings, f"data.test={test}", rows=colour_rows(120, answers=WRONG))
-    for bad in (sft_flow(spoiled), sft_flow(spoiled)):
+    for bad in (sft_flow(spoiled), sft_flow(spoiled), sft_flow(spoiled, ["evaluate.max_rows=3"])):
         assert (bad.gate.verdict, bad.gate.baseline, bad.released, bad.hub_url) == ("refused", good.run_id, False, None)
         assert bad.model_dir.is_dir()
         assert registry(bad)["current"] == good.run_id

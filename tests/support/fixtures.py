@@ -96,6 +96,18 @@ def inline_steps(monkeypatch, prefect_server):
     return ran
 
 
+@pytest.fixture
+def hub(monkeypatch):
+    """The stand-in Hub, which this process's client talks to."""
+    from support.hub_server import HubServer
+    from tuneyard.store import hub as hub_client
+
+    with HubServer() as server:
+        server.connect(monkeypatch)
+        monkeypatch.setattr(hub_client, "sleep", lambda seconds: None)
+        yield server
+
+
 @dataclass
 class Outcome:
     code: int

@@ -30,6 +30,7 @@ ENDPOINTS = {
     "refs": f"GET {_API}/refs",
     "commits": f"GET {_API}/commits/(?P<revision>[^/]+)",
     "create_branch": f"POST {_API}/branch/(?P<branch>[^/]+)",
+    "create_tag": f"POST {_API}/tag/(?P<revision>[^/]+)",
     "preupload": f"POST {_API}/preupload/(?P<revision>[^/]+)",
     "commit": f"POST {_API}/commit/(?P<revision>[^/]+)",
     "lfs_batch": rf"POST /{_REPO}\.git/info/lfs/objects/batch",
@@ -64,6 +65,7 @@ class Commit:
 class Repo:
     private: bool
     gated: bool = False
+    tags: dict[str, str] = field(default_factory=dict)
     branches: dict[str, list[Commit]] = field(  # oldest commit first
         default_factory=lambda: {"main": [Commit("initial commit", {".gitattributes": b"*.safetensors filter=lfs\n"})]}
     )
@@ -72,7 +74,7 @@ class Repo:
         return self.branches[branch][-1].files
 
     def history(self, revision):
-        revision = revision or "main"
+        revision = self.tags.get(revision) or revision or "main"
         for name, commits in self.branches.items():
             for end, commit in enumerate(commits, 1):
                 if revision == commit.sha or (revision == name and end == len(commits)):
@@ -264,6 +266,13 @@ class HubServer:
         if branch in repo.branches:
             raise Reply.error(409, "Reference already exists")
         repo.branches[branch] = repo.history(json.loads(body).get("startingPoint"))
+        return {}
+
+    def _create_tag(self, token, body, repo_id, revision):
+        repo, tag = self._repo(token, repo_id, write=True), json.loads(body)["tag"]
+        if tag in repo.tags:
+            raise Reply.error(409, "Tag reference exists already")
+        repo.tags[tag] = repo.history(revision)[-1].sha
         return {}
 
     def _preupload(self, token, body, repo_id, revision):

@@ -65,10 +65,11 @@ class Prepared:
 
     def train_in_subprocess(self):
         """Under `accelerate launch`, on `compute.processes` processes."""
-        from tuneyard.tasks.commands import accelerate_command
+        from tuneyard.tasks.commands import training_command
         from tuneyard.tasks.launcher import launch
 
-        launch(self.job("train"), accelerate_command(self.recipe), self.run.log)
+        with training_command(self.recipe) as command:
+            launch(self.job("train"), command, self.run.log)
         return self.run.finished_training()
 
     def weights(self):

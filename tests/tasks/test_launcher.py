@@ -58,7 +58,8 @@ def test_a_silent_step_is_ended_with_the_ranks_that_left_its_group(launch, monke
     monkeypatch.setattr(launcher, "SECONDS_OF_SILENCE", 5)
     with pytest.raises(TransientError, match="no progress"):
         launch(
-            "import subprocess; print(subprocess.Popen(['sleep', '99'], start_new_session=True).pid, flush=True); time.sleep(99)"
+            "import subprocess; rank = subprocess.Popen(['sleep', '99'], start_new_session=True)\n"
+            "print(rank.pid, flush=True); time.sleep(99)"
         )
     rank = int((tmp_path / "train.log").read_text())
     if psutil.pid_exists(rank):
@@ -84,18 +85,6 @@ def test_a_secret_travels_by_environment_alone(launch):
 def test_a_steps_exception_is_sorted_by_whether_a_retry_can_help(error, kind, words):
     explained = worker._explain(error)
     assert (type(explained), words in str(explained)) == (kind, True)
-
-
-def test_each_visible_gpu_gets_a_process_and_too_many_are_refused(sft_recipe, monkeypatch, tmp_path):
-    (tmp_path / "nvidia-smi").write_text("#!/bin/sh\nprintf 'GPU 0: A\\nGPU 1: A\\nGPU 2: A\\n'")
-    (tmp_path / "nvidia-smi").chmod(0o755)
-    monkeypatch.setenv("PATH", str(tmp_path), prepend=":")
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "2,0")
-    monkeypatch.delenv("ACCELERATE_USE_CPU", raising=False)
-    assert commands.accelerate_command(sft_recipe()).processes == 2
-    assert commands.accelerate_command(sft_recipe("compute.processes=1")).env["CUDA_VISIBLE_DEVICES"] == "2"
-    with pytest.raises(UserError, match="there are 2 GPUs"):
-        commands.accelerate_command(sft_recipe("compute.processes=3"))
 
 
 def test_the_time_left_counts_only_the_steps_since_a_resume():

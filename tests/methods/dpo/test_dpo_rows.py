@@ -38,6 +38,13 @@ EARLIER = [user("Hi"), bot("Hello")]
     [
         PAIR,
         {"prompt": "Sky?", "chosen": "Blue.", "rejected": "Red."},
+        {"prompt": "Sky?", "messages": [ASK, BAD], "chosen": "Blue.", "rejected": "Red."},
+        {"prompt": "\n\nHuman: Sky?\n\nAssistant:", "chosen": "Blue.", "rejected": "Red."},
+        {
+            "prompt": "\n\nHuman: Sky?\n\nAssistant:",
+            "chosen": "\n\nHuman: Sky?\n\nAssistant: Blue.",
+            "rejected": "\n\nHuman: Sky?\n\nAssistant: Red.",
+        },
         {"Question": "Sky?", "Chosen": "Blue.", "Rejected": "Red.", "system": ""},
         {"instruction": "Sky?", "input": "", "chosen_response": "Blue.", "rejected_response": "Red."},
         {key: json.dumps(turns) for key, turns in PAIR.items()},

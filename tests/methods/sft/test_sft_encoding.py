@@ -69,7 +69,8 @@ def test_there_is_one_bos_when_template_and_tokenizer_both_add_it():
 
 def test_a_token_that_spans_the_prompts_end_does_not_change_the_prompts_ids():
     template = (
-        "{% for m in messages %}{{ m['role'] }}: {{ m['content'] }}{{ eos_token if m['role'] == 'assistant' else '\n' }}"
+        "{% for m in messages %}{{ m['role'] }}: {{ m['content'] }}"
+        "{{ eos_token if m['role'] == 'assistant' else '\n' }}"
         "{% endfor %}{{ 'assistant: ' if add_generation_prompt }}"
     )
     tokenizer, messages = make_tokenizer(template), turns("Sky?", "blue")
@@ -81,7 +82,8 @@ def test_a_token_that_spans_the_prompts_end_does_not_change_the_prompts_ids():
 
 
 def test_a_template_that_ends_turns_with_plain_text_is_trained_to_write_eos():
-    template = "{% for m in messages %}{{ m['role'] }}:\n{{ m['content'] }}\n\n{% endfor %}{{ 'assistant:\n' if add_generation_prompt }}"
+    template = "{% for m in messages %}{{ m['role'] }}:\n{{ m['content'] }}\n\n{% endfor %}"
+    template += "{{ 'assistant:\n' if add_generation_prompt }}"
     assert encode(make_tokenizer(template), turns("a", "b", "c", "d"))[1].trained == ["b</s>", "d</s>"]
 
 

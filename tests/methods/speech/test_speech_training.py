@@ -9,7 +9,7 @@ import torch
 
 from support.speech import speech_recipe
 from support.steps import prepare, relative_error
-from support.tiny import save_model
+from support.tiny import make_model, save_model
 from tuneyard.errors import Interrupted, UserError
 from tuneyard.methods.assembly import saved_model, starting_model
 from tuneyard.methods.speech.scores import stream_scores
@@ -178,3 +178,21 @@ def test_speech_and_silence_are_scored_apart():
         **{"codes_speech_loss": 3, "codes_speech_accuracy": 0.5, "codes_silence_loss": 1, "codes_silence_accuracy": 1},
         **{"codebook_1_speech_loss": 3, "codebook_1_speech_accuracy": 0.5},
     }
+
+
+def test_a_resized_model_reloads_and_runs_free_on_rows_that_fill_its_positions(tmp_path):
+    config = "model.config={hidden_size: 32, max_position_embeddings: 12}"
+    prepared = prepare(speech_recipe(tmp_path, "tiny", config, "train.max_steps=1"))
+    prepared.train()
+    assert prepared.data.summary.truncated
+    assert 0 <= prepared.evaluate()[1].metrics["turn_taking_accuracy"] <= 1
+
+
+@pytest.mark.parametrize("config", [{"family": "granite", "logits_scaling": 8}, {"family": "gemma2", "head_dim": 16}])
+def test_the_machines_text_logits_are_the_language_models_own(config):
+    text_model, ids = make_model(**config).eval(), torch.arange(9)[None]
+    model = DuplexModel(DuplexModel.config_class(codebooks=1, codebook_size=4, voice_size=1), text_model).eval()
+    for weights in model.frame_encoder.parameters():
+        weights.data.zero_()
+    output = model(torch.zeros(1, 9 * 1920), torch.zeros(1, 1, 9, dtype=torch.long), torch.ones(1, 1), ids, ids)
+    torch.testing.assert_close(output.speaker_logits, text_model(ids).logits)

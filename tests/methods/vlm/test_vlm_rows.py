@@ -138,3 +138,27 @@ def test_rows_names_the_line_of_a_missing_image_and_reads_its_own_output(tuneyar
     assert "x.jsonl, line 2: there is no image" in outcome.err
     (tmp_path / "again.jsonl").write_text(outcome.out)
     assert tuneyard("rows", "again.jsonl", "--method", "vlm").lines == [json.loads(outcome.out)]
+
+
+def test_an_image_named_both_in_a_turn_and_in_a_column_is_seen_once(row):
+    turns = chat([{"type": "image", "image": "0.png"}, text("Q")])
+    assert len(row({"images": ["0.png"], "messages": turns}).content["images"]) == 1
+    with pytest.raises(BadRow, match="other images"):
+        row({"images": ["1.png"], "messages": turns})
+
+
+@pytest.mark.parametrize(
+    ("fields", "named"),
+    [
+        ({"text": "Is there a dog?", "label": "yes"}, "text"),
+        ({"problem": "Find x", "answer": "3"}, "problem"),
+        ({"image_2": "1.png", "prompt": "Differ?", "completion": "Yes"}, "image_2"),
+    ],
+)
+def test_a_question_or_picture_that_is_not_read_is_pointed_out(row, fields, named):
+    assert named in row({"image": "0.png"} | fields).warning
+
+
+def test_another_column_does_not_stand_in_for_a_blank_answer(row):
+    with pytest.raises(BadRow, match='"svg" is empty'):
+        row({"image": "0.png", "svg": "", "caption": "a sun"})

@@ -1,0 +1,11 @@
+"""The command line of `python flows/retrain_flow.py`."""
+
+from argparse import Namespace
+
+from ..recipes import load_recipe
+from .run import run_flow
+
+
+def command(arguments: Namespace) -> None:
+    recipe = load_recipe(arguments.recipe, arguments.overrides)
+    run_flow("retrain", recipe, arguments.json, start_from=arguments.start_from)

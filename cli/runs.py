@@ -1,0 +1,99 @@
+"""`tuneyard runs`: lists runs, or puts a few side by side."""
+
+import json
+from argparse import Namespace
+from pathlib import Path
+from typing import Any
+
+from ..errors import UserError
+from ..store.files import is_locked
+from ..store.registry import Registry
+from ..store.runs import Evaluation, Run, all_runs, find_run, flattened
+from ..store.wording import clip, metric_row
+from .run_reference import find_line
+from .terminal import print_json, print_table
+
+_NOT_COMPARED = ("output_dir", "name")
+
+
+def command(arguments: Namespace) -> None:
+    references = arguments.runs or (["runs"] if Path("runs").is_dir() else [])
+    runs = list(dict.fromkeys(run for reference in references for run in _runs_at(reference)))
+    entries = [_entry(run) for run in runs]
+    if arguments.json:
+        print_json({"runs": entries}, indent=2)
+    elif not runs:
+        print("No runs yet. For another output_dir than runs/, name that folder.")
+    elif len(references) > 1:
+        _compare(runs, entries)
+    else:
+        _list(entries)
+
+
+def _runs_at(reference: str) -> list[Run]:
+    if line := find_line(reference):
+        return all_runs(line)
+    if run := find_run(reference):
+        return [run]
+    if Path(reference).is_dir():
+        return [run for line in sorted(Path(reference).resolve().glob("[!.]*")) for run in all_runs(line)]
+    raise UserError(f"{reference} is no run, no recipe's name in runs/ and no folder of runs. Check the spelling.")
+
+
+def _entry(run: Run) -> dict[str, Any]:
+    info, result = run.info(), run.result()
+    return {
+        "name": run.line.name,
+        "run_id": run.id,
+        "run_dir": run.folder,
+        "created": info.created.isoformat(timespec="seconds"),
+        "status": _status(run),
+        "rows": info.data.rows.model_dump(),
+        "steps": result and result.steps,
+        "metrics": result.metrics.after if result else {},
+        "gate": result and result.gate.model_dump(mode="json"),
+    }
+
+
+def _status(run: Run) -> str:
+    registry, verdict = Registry.of(run.line), run.verdict()
+    if registry.has_released(run.id):
+        return (
+            "current"
+            if registry.current == run.id
+            else "rolled back"
+            if registry.is_rolled_back(run.id)
+            else "replaced"
+        )
+    if verdict and not verdict.passed:
+        return verdict.verdict
+    return "running" if is_locked(run.lock) else "unfinished"
+
+
+def _list(entries: list[dict[str, Any]]) -> None:
+    rows = []
+    for entry in entries:
+        metric = entry["gate"]["metric"] if entry["metrics"] else None
+        score = f"{metric} {_shown(metric, entry)}" if metric else ""
+        started = entry["created"][:16].replace("T", " ")
+        rows.append([entry["name"], entry["run_id"], started, entry["status"], f"{entry['rows']['train']:,}", score])
+    print_table(["Name", "Run", "Started (UTC)", "Status", "Rows", "Score"], rows)
+
+
+def _compare(runs: list[Run], entries: list[dict[str, Any]]) -> None:
+    rows = [["status", *(entry["status"] for entry in entries)]]
+    rows.append(["training rows", *(f"{entry['rows']['train']:,}" for entry in entries)])
+    for metric in dict.fromkeys(name for entry in entries for name in entry["metrics"]):
+        rows.append([metric, *(_shown(metric, entry) for entry in entries)])
+    settings = [flattened(run.recipe().model_dump()) for run in runs]
+    for key in dict.fromkeys(key for own in settings for key in own if key not in _NOT_COMPARED):
+        values = [json.dumps(own.get(key), ensure_ascii=False).strip('"') for own in settings]
+        if len(set(values)) > 1:
+            rows.append([key, *(clip(value, 60) for value in values)])
+    print_table(["", *(run.id for run in runs)], rows)
+    if len({Evaluation.of(run).questions for run in runs} - {None}) > 1:
+        print("Their test rows or scoring differ, so the scores do not compare directly. The gate's comparison does.")
+
+
+def _shown(metric: str, entry: dict[str, Any]) -> str:
+    return metric_row(metric, None, entry["metrics"].get(metric)).after

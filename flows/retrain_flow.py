@@ -1,0 +1,51 @@
+"""Retraining, for any method and for schedules. `python flows/retrain_flow.py RECIPE [key=value ...]`."""
+
+from typing import Any, Literal, cast
+
+from prefect.context import FlowRunContext
+from prefect.states import Completed
+
+from tuneyard.errors import UserError
+from tuneyard.flows.parameters import flow_recipe
+from tuneyard.flows.pipeline import pipeline_flow, starting_point, train_and_release
+from tuneyard.store.files import is_locked, locked
+from tuneyard.store.records import RunResult
+from tuneyard.store.runs import line_folder
+from tuneyard.tasks.retraining import continue_release, prune
+
+
+@pipeline_flow("retrain")
+def retrain_flow(
+    recipe: dict[str, Any], overrides: list[str] | None = None, start_from: Literal["base", "release"] = "base"
+) -> RunResult:
+    """Train if the data or the settings are new, and release the model if it passes the gate.
+
+    Args:
+        recipe: A recipe of any method.
+        overrides: Changes to the recipe, each as key=value, such as train.learning_rate=1e-3.
+        start_from: Train from the recipe's own model, or on from the current release.
+    """
+    if start_from not in ("base", "release"):
+        raise UserError(f'start_from is "{start_from}". Choose base or release.')
+    settings = flow_recipe(recipe, overrides, None)
+    lock, context = line_folder(settings) / ".retrain.lock", FlowRunContext.get()
+    if context and context.flow_run and context.flow_run.auto_scheduled and is_locked(lock):
+        # Waiting, runs would pile up behind a long one, each with a worker's slot.
+        return cast(
+            RunResult, Completed(name="Skipped", message=f"An earlier run of {settings.line} is still at work.")
+        )
+    settings, start, files = starting_point(settings)
+    with locked(lock, settings.line):
+        lineage = None
+        if start_from == "release":
+            onward = continue_release(settings, start, files)
+            settings, start, lineage = onward.recipe, onward.start, onward.lineage
+        result = train_and_release(settings, start, files, lineage=lineage)
+        prune(settings, result.run_id)
+    return result
+
+
+if __name__ == "__main__":
+    from tuneyard.cli.main import retrain_main
+
+    retrain_main()
