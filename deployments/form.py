@@ -1,0 +1,51 @@
+"""The schema from which the Prefect UI draws a deployment's run form."""
+
+from typing import Any
+
+from prefect import Flow
+
+from ..recipes import Recipe
+
+Schema = dict[str, Any]
+
+
+def form_schema(flow: Flow[..., Any], recipe: Recipe) -> Schema:
+    """The flow's parameters, where `recipe` has its method's fields, and their values as defaults."""
+    typed = type(recipe).model_json_schema()
+    fields = {name: _field(name, schema, {}) for name, schema in flow.parameters.properties.items() if name != "recipe"}
+    # An empty list says the same as None, and is one click nearer to an override.
+    lists = {"type": "array", "items": {"type": "string"}, "default": []}
+    fields["overrides"] = {key: value for key, value in fields["overrides"].items() if key != "anyOf"} | lists
+    about = {"description": flow.parameters.properties["recipe"].get("description", "")}
+    fields["recipe"] = _section("recipe", typed | about, typed["$defs"], recipe.model_dump(mode="json"))
+    del fields["recipe"]["properties"]["method"]
+    # The short parameters go first: below the recipe's hundred fields nobody would find them.
+    return {"title": "Parameters", "type": "object", "properties": _in_order(fields)}
+
+
+def _section(name: str, schema: Schema, definitions: Schema, values: dict[str, Any]) -> Schema:
+    fields = {}
+    for key, field in schema["properties"].items():
+        field = definitions[field["$ref"].rpartition("/")[2]] | field if "$ref" in field else field
+        if "properties" in field:
+            fields[key] = _section(key, field, definitions, values[key])
+        else:
+            fields[key] = _field(key, field, {"default": values[key]})
+    return {"title": name, "description": schema["description"], "type": "object", "properties": _in_order(fields)}
+
+
+def _field(name: str, schema: Schema, default: Schema) -> Schema:
+    field = {**schema, **default, "title": name}
+    branches = field.get("anyOf", [])
+    if branches and all(branch.get("type") == "boolean" or "const" in branch for branch in branches):
+        # As tabs, the switch would show "off" and send nothing until it is touched.
+        del field["anyOf"]
+        field["enum"] = [*(branch["const"] for branch in branches if "const" in branch), True, False]
+    elif branches:
+        field["anyOf"] = [branch | {"title": branch["const"]} if "const" in branch else branch for branch in branches]
+    return field
+
+
+def _in_order(fields: dict[str, Schema]) -> dict[str, Schema]:
+    """PostgreSQL does not keep the order of an object's keys."""
+    return {name: field | {"position": position} for position, (name, field) in enumerate(fields.items())}

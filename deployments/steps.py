@@ -1,0 +1,21 @@
+"""The steps that `prefect.yaml` runs as it deploys."""
+
+from pathlib import Path
+from typing import Any
+
+from prefect import get_client
+
+from ..recipes import load_recipe
+from .automations import ensure_automations
+
+
+def read_recipe(file: str, overrides: list[str] | None = None) -> dict[str, Any]:
+    """A recipe with its paths made absolute, as `recipe`, and the folder of its file, as `folder`."""
+    recipe = load_recipe(file, overrides or ())
+    return {"recipe": recipe.model_dump(mode="json"), "folder": str(Path(file).absolute().parent)}
+
+
+def create_automations() -> dict[str, Any]:
+    with get_client(sync_client=True) as client:
+        ensure_automations(client)
+    return {}

@@ -1,0 +1,77 @@
+"""Turns a flow's parameters into its recipe. In a deployed run, they are changes to the deployment's recipe."""
+
+import os
+import tempfile
+from collections.abc import Mapping, Sequence
+from contextlib import chdir
+from pathlib import Path
+from typing import Any
+
+from prefect import get_client
+from prefect.client.schemas.objects import FlowRun
+from prefect.context import FlowRunContext
+
+from ..errors import UserError
+from ..recipes import Recipe
+from ..recipes.fields import Settings, anchored, fields_of, section_of
+from ..recipes.loading import build_recipe, recipe_class
+
+# The variable that names the folder from which a deployed run's relative paths start.
+RECIPE_DIR = "TUNEYARD_RECIPE_DIR"
+
+
+def flow_recipe(recipe: Recipe | Mapping[str, Any], overrides: Sequence[str] | None, method: str | None) -> Recipe:
+    """`method` is the flow's own; None for a flow that takes any."""
+    if not isinstance(recipe, Recipe | Mapping):
+        raise UserError("recipe must be a recipe or a table of its keys. Read a file with recipes.load_recipe.")
+    overrides = [overrides] if isinstance(overrides, str) else overrides or []
+    if not isinstance(overrides, Sequence) or not all(isinstance(override, str) for override in overrides):
+        raise UserError('overrides must be a list of key=value, such as ["train.learning_rate=1e-3"].')
+    values = recipe.model_dump() if isinstance(recipe, Recipe) else dict(recipe)
+    run = _flow_run()
+    if run is None or run.deployment_id is None:
+        return build_recipe(recipe_class(method or values.get("method", "sft")), values, overrides)
+    with get_client(sync_client=True) as client:
+        stored = client.read_deployment(run.deployment_id).parameters.get("recipe")
+    return deployed_recipe(stored if isinstance(stored, dict) else {}, values, overrides, method)
+
+
+def deployed_recipe(
+    stored: dict[str, Any], given: dict[str, Any], overrides: Sequence[str], method: str | None
+) -> Recipe:
+    """Prefect replaces a parameter whole, so a run that gives one key would lose all the others."""
+    settings = recipe_class(method or given.get("method") or stored.get("method", "sft"))
+    folder = Path(os.environ.get(RECIPE_DIR, "."))
+    with chdir(folder if folder.is_dir() else "."):
+        stored, given = (anchored(values, settings, Path.cwd()) for values in (stored, given))
+        recipe = build_recipe(settings, _merged(stored, given, settings), overrides)
+    if _in_scratch_folder(Path(recipe.output_dir)):
+        raise UserError("output_dir is in the worker's temporary folder, which it deletes. Give an absolute path.")
+    return recipe
+
+
+def first_attempt() -> bool:
+    """False in a run that was rescheduled after a crash or an eviction."""
+    run = _flow_run()
+    return run is None or run.run_count <= 1
+
+
+def _flow_run() -> FlowRun | None:
+    context = FlowRunContext.get()
+    return context.flow_run if context else None
+
+
+def _merged(stored: dict[str, Any], given: dict[str, Any], settings: type[Settings]) -> dict[str, Any]:
+    """Sections are merged. A free-form table is replaced, or the form could never take a key out of one."""
+    values = stored | given
+    for key, field in fields_of(settings).items():
+        section, changes = section_of(field), given.get(key)
+        if section and isinstance(stored.get(key), dict) and isinstance(changes, dict | None):
+            values[key] = _merged(stored[key], changes or {}, section)
+    return values
+
+
+def _in_scratch_folder(path: Path) -> bool:
+    here = Path.cwd()
+    is_scratch = here.name.startswith("prefect-flow-run-") or (here.name.startswith("tmp") and "prefect" in here.name)
+    return is_scratch and here.parent == Path(tempfile.gettempdir()).resolve() and path.is_relative_to(here)

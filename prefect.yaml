@@ -1,0 +1,70 @@
+# Deploys the five examples and a nightly retraining to a pool whose workers see this checkout:
+#   prefect work-pool create tuneyard --type process
+#   prefect --no-prompt deploy --all
+#   prefect worker start --pool tuneyard
+# For Docker and Kubernetes, use `tuneyard deploy`. See docs/deploying.md.
+name: tuneyard
+
+# The flows come from the installed package.
+pull: []
+
+push:
+  - tuneyard.deployments.steps.create_automations: {}
+
+definitions:
+  recipe: &recipe
+    parameters:
+      recipe: "{{ file.recipe }}"
+    # A run may then give a part of the recipe; the flow fills in the rest and checks the whole.
+    enforce_parameter_schema: false
+    work_pool:
+      name: tuneyard
+      job_variables:
+        env:
+          TUNEYARD_RECIPE_DIR: "{{ file.folder }}"
+
+# The automations that resume a crashed run look for the tag `tuneyard`.
+deployments:
+  - <<: *recipe
+    name: triage
+    entrypoint: tuneyard.flows.sft_flow
+    tags: [tuneyard, sft, triage]
+    build:
+      - tuneyard.deployments.steps.read_recipe: {id: file, file: examples/sft/triage.yaml}
+
+  - <<: *recipe
+    name: replies
+    entrypoint: tuneyard.flows.dpo_flow
+    tags: [tuneyard, dpo, replies]
+    build:
+      - tuneyard.deployments.steps.read_recipe: {id: file, file: examples/dpo/replies.yaml}
+
+  - <<: *recipe
+    name: vectorizer
+    entrypoint: tuneyard.flows.vlm_flow
+    tags: [tuneyard, vlm, vectorizer]
+    build:
+      - tuneyard.deployments.steps.read_recipe: {id: file, file: examples/vlm/vectorizer.yaml}
+
+  - <<: *recipe
+    name: molecules
+    entrypoint: tuneyard.flows.mlm_flow
+    tags: [tuneyard, mlm, molecules]
+    build:
+      - tuneyard.deployments.steps.read_recipe: {id: file, file: examples/mlm/molecules.yaml}
+
+  - <<: *recipe
+    name: notes
+    entrypoint: tuneyard.flows.speech_flow
+    tags: [tuneyard, speech, notes]
+    build:
+      - tuneyard.deployments.steps.read_recipe: {id: file, file: examples/speech/notes.yaml}
+
+  - <<: *recipe
+    name: triage
+    entrypoint: tuneyard.flows.retrain_flow
+    tags: [tuneyard, sft, triage]
+    schedules:
+      - {slug: retrain, cron: "0 2 * * *", timezone: UTC}
+    build:
+      - tuneyard.deployments.steps.read_recipe: {id: file, file: examples/sft/triage.yaml}
