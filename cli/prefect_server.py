@@ -1,6 +1,9 @@
 """Finds out early, and in plain words, whether the configured Prefect server answers."""
 
+import atexit
 import logging
+import subprocess
+import sys
 from urllib.parse import urlsplit
 
 from ..errors import TuneyardError
@@ -15,6 +18,7 @@ def require_server() -> None:
     url = get_current_settings().api.url
     if not url:
         logger.info("Starting Prefect's embedded server. Set PREFECT_API_URL to use your own.")
+        _start_watchdog()
         return
     with temporary_settings({PREFECT_CLIENT_MAX_RETRIES: 1}), get_client(sync_client=True) as client:
         if client.api_healthcheck() is not None:
@@ -22,3 +26,10 @@ def require_server() -> None:
                 f"The Prefect server at {urlsplit(url).netloc.rpartition('@')[2]} does not answer. Start it with "
                 "`prefect server start`, or unset PREFECT_API_URL to use an embedded one."
             )
+
+
+def _start_watchdog() -> None:
+    command = [sys.executable, "-P", "-m", f"{__package__}.watchdog"]
+    watchdog = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, start_new_session=True)
+    # Registered before Prefect's own handler, so it runs after that has stopped the server in good order.
+    atexit.register(watchdog.communicate)

@@ -1,24 +1,18 @@
 """Keeps the tests away from the user's Prefect profile and from the network, and offers what many of them need."""
 
 import os
-import socket
 import tempfile
 from pathlib import Path
 
 import pytest
 
-
-def _free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
-
+from support.servers import unused_port
 
 # Before Prefect and the model libraries are imported. The port is unused until a test asks for `prefect_server`.
 _home = tempfile.TemporaryDirectory(prefix="tuneyard-tests-")
 os.environ.update(
     PREFECT_HOME=_home.name,
-    PREFECT_API_URL=f"http://127.0.0.1:{_free_port()}/api",
+    PREFECT_API_URL=f"http://127.0.0.1:{unused_port()}/api",
     WANDB_CONFIG_DIR=_home.name,
     WANDB_CACHE_DIR=_home.name,
     OMP_NUM_THREADS="1",

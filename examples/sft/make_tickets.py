@@ -8,7 +8,7 @@ import random
 import re
 from pathlib import Path
 
-ROWS_PER_TEAM = 120
+ROWS_PER_TEAM = 96
 SEED = 7
 
 PHRASINGS = {

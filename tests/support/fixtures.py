@@ -4,17 +4,15 @@ import io
 import json
 import logging
 import os
-import subprocess
 import sys
-import time
-import urllib.request
 from contextlib import redirect_stderr, redirect_stdout
 from dataclasses import dataclass
 from importlib import import_module
-from urllib.parse import urlsplit
 
 import pytest
 import yaml
+
+from .servers import prefect_server_at
 
 
 @pytest.fixture(scope="session")
@@ -48,33 +46,8 @@ def sft_recipe(tmp_path, tiny_llama):
 def prefect_server(tmp_path_factory):
     """A real `prefect server start` at PREFECT_API_URL."""
     url = os.environ["PREFECT_API_URL"]
-    command = [
-        sys.executable,
-        "-m",
-        "prefect",
-        "server",
-        "start",
-        "--host",
-        "127.0.0.1",
-        "--port",
-        str(urlsplit(url).port),
-    ]
-    log = tmp_path_factory.mktemp("prefect") / "server.log"
-    with log.open("w") as output:
-        env = os.environ | {"PREFECT_SERVER_ANALYTICS_ENABLED": "false", "DO_NOT_TRACK": "1"}
-        server = subprocess.Popen(command, stdout=output, stderr=subprocess.STDOUT, env=env)
-    try:
-        for _ in range(600):
-            try:
-                urllib.request.urlopen(f"{url}/health", timeout=5).close()
-                break
-            except OSError:
-                assert server.poll() is None, log.read_text()
-                time.sleep(0.3)
+    with prefect_server_at(url, tmp_path_factory.mktemp("prefect")):
         yield url
-    finally:
-        server.terminate()
-        server.wait()
 
 
 @pytest.fixture

@@ -1,0 +1,220 @@
+"""`tuneyard deploy` on a real server, and the jobs that Prefect's own workers make of it. No job is started."""
+
+import asyncio
+import json
+from types import SimpleNamespace
+
+import pytest
+from prefect import get_client
+from prefect.blocks.system import Secret
+from prefect.client.schemas.actions import WorkPoolCreate, WorkPoolUpdate
+from prefect.exceptions import ObjectNotFound
+from prefect.workers.process import ProcessWorker
+
+CLUSTER = ("--type", "kubernetes", "--image", "registry.example/tuneyard:1", "--volume", "training:/mnt/training")
+ON_THE_CLAIM = ("output_dir=/mnt/training/runs", "data.train=/mnt/training/tickets.csv")
+DOCKER = ("--type", "docker", "--image", "tuneyard:1")
+TOKEN = "hf_" + "a1B2" * 9
+
+
+@pytest.fixture
+def deploy(tuneyard, client, recipe_file, name):
+    def run(*arguments):
+        return tuneyard("deploy", recipe_file, "--pool", name, *arguments)
+
+    return run
+
+
+@pytest.fixture
+def job(deploy, client, name):
+    """job(worker, *arguments) deploys, and returns the job that this class of worker would start for a run."""
+
+    async def resolve(worker, run):
+        async with get_client() as api:
+            pool = await api.read_work_pool(name)
+            return await worker.job_configuration.resolve_for_flow_run(run, client=api, work_pool=pool, worker_name="w")
+
+    def make(worker, *arguments):
+        outcome = deploy(*arguments)
+        assert outcome.code == 0, outcome.err
+        return asyncio.run(resolve(worker, client.create_flow_run_from_deployment(deployment(client, name).id)))
+
+    return make
+
+
+@pytest.fixture
+def pod(job):
+    worker = pytest.importorskip("prefect_kubernetes.worker").KubernetesWorker
+
+    def make(*arguments):
+        manifest = job(worker, *CLUSTER, *ON_THE_CLAIM, *arguments).job_manifest
+        assert "{{" not in json.dumps(manifest)
+        spec = manifest["spec"]["template"]["spec"]
+        return manifest, spec, spec["containers"][0]
+
+    return make
+
+
+@pytest.fixture
+def container(job):
+    """What docker-py would send to the engine."""
+    worker = pytest.importorskip("prefect_docker.worker").DockerWorker
+    from docker.models.containers import _create_container_args
+
+    def make(*arguments):
+        engine = SimpleNamespace(version=lambda: {"Version": "27.0.0"})
+        settings = worker._build_container_settings(None, engine, job(worker, *DOCKER, *arguments))
+        return _create_container_args({**settings, "version": "1.45"})
+
+    return make
+
+
+def deployment(client, name, flow="sft"):
+    return client.read_deployment_by_name(f"tuneyard-{flow}/{name}")
+
+
+def test_a_kubernetes_job_asks_for_gpus_memory_a_volume_secrets_and_time_to_save(pod):
+    manifest, spec, container = pod(
+        *("--gpus", 4, "--cpu", 7.5, "--memory", "64Gi", "--namespace", "ml", "--service-account", "trainer"),
+        *("--node-selector", "gpu=h100", "--env", "NCCL_DEBUG=INFO", "--volume", "corpus:/mnt/corpus"),
+        *("--secret", "HF_TOKEN=hub", "--secret", "WANDB_API_KEY=tracking/key"),
+    )
+    assert container["image"] == "registry.example/tuneyard:1"
+    assert container["resources"] == {
+        "limits": {"nvidia.com/gpu": 4, "memory": "68719476736"},
+        "requests": {"cpu": "7.5", "memory": "68719476736"},
+    }
+    assert spec["nodeSelector"] == {"gpu": "h100"}
+    assert spec["tolerations"] == [{"key": "nvidia.com/gpu", "operator": "Exists", "effect": "NoSchedule"}]
+    assert (manifest["metadata"]["namespace"], spec["serviceAccountName"]) == ("ml", "trainer")
+
+    volumes = {volume.pop("name"): volume for volume in spec["volumes"]}
+    assert {mount["mountPath"]: volumes[mount["name"]] for mount in container["volumeMounts"]} == {
+        "/dev/shm": {"emptyDir": {"medium": "Memory"}},
+        "/mnt/training": {"persistentVolumeClaim": {"claimName": "training"}},
+        "/mnt/corpus": {"persistentVolumeClaim": {"claimName": "corpus"}},
+    }
+    env = {variable["name"]: variable.get("value") or variable.get("valueFrom") for variable in container["env"]}
+    assert env["HF_TOKEN"] == {"secretKeyRef": {"name": "hub", "key": "HF_TOKEN"}}
+    assert env["WANDB_API_KEY"] == {"secretKeyRef": {"name": "tracking", "key": "key"}}
+    assert env["NCCL_DEBUG"] == "INFO"
+    assert env["HF_HOME"].startswith("/mnt/training/")
+
+    assert (manifest["spec"]["backoffLimit"], env["PREFECT_FLOW_RUN_EXECUTE_SIGTERM_BEHAVIOR"]) == (0, "reschedule")
+    assert spec["terminationGracePeriodSeconds"] > 30
+
+
+@pytest.mark.parametrize(("arguments", "gpus"), [((), 1), (("compute.processes=2",), 2), (("--gpus", 0), 0)])
+def test_a_pod_takes_one_gpu_unless_told_otherwise(pod, arguments, gpus):
+    _, spec, container = pod(*arguments)
+    assert container["resources"]["limits"] == {"nvidia.com/gpu": gpus}
+    assert bool(spec["tolerations"]) == bool(gpus)
+
+
+def test_a_docker_job_sees_the_gpus_and_the_recipes_folder(container, client, name, tmp_path):
+    created = container("--gpus", 2, "--cpu", 4, "--memory", "32g", "--volume", f"{tmp_path}:/training")
+    host = created["host_config"]
+    [request] = host["DeviceRequests"]
+    assert (request["Driver"], request["Count"], request["Capabilities"]) == ("nvidia", -1, [["gpu"]])
+    assert (host["ShmSize"], host["Memory"], host["NanoCpus"]) == (16 * 2**30, 32 * 10**9, 4 * 10**9)
+    assert host["Binds"] == [f"{tmp_path}:/training"]
+    for variable in ("HF_HOME", "TUNEYARD_LOCK_DIR", "TUNEYARD_RECIPE_DIR"):
+        assert created["environment"][variable].startswith("/training")
+    recipe = deployment(client, name).parameters["recipe"]
+    assert (recipe["data"]["train"], recipe["output_dir"]) == (["/training/tickets.csv"], "/training/runs")
+    assert (recipe["model"]["name"], recipe["compute"]["processes"]) == ("owner/model", 2)
+
+
+def test_a_docker_job_without_gpus_asks_for_none(container, tmp_path):
+    host = container("--gpus", 0, "--volume", ".")["host_config"]
+    assert "DeviceRequests" not in host
+    assert host["Binds"] == [f"{tmp_path}:{tmp_path}"]
+
+
+def test_a_secret_block_reaches_the_job_and_is_stored_in_no_deployment(job, client, name):
+    Secret(value=TOKEN).save(name)
+    assert job(ProcessWorker, "--secret", f"HF_TOKEN={name}").env["HF_TOKEN"] == TOKEN
+    assert TOKEN not in deployment(client, name).model_dump_json() + client.read_work_pool(name).model_dump_json()
+
+
+def test_deploying_again_updates_in_place_and_keeps_what_was_set_in_the_ui(deploy, pod, client, name):
+    nightly = ("--cron", "0 2 * * *", "--timezone", "Europe/Oslo", "--start-from", "release")
+    pod(*nightly)
+    first = deployment(client, name, "retrain")
+    client.update_deployment_schedule(first.id, first.schedules[0].id, active=False)
+    template = client.read_work_pool(name).base_job_template
+    template["variables"]["properties"]["node_selector"]["default"] = {"gpu": "a100"}
+    del template["job_configuration"]["job_manifest"]["spec"]["template"]["spec"]["terminationGracePeriodSeconds"]
+    client.update_work_pool(name, WorkPoolUpdate(base_job_template=template))
+
+    _, spec, _ = pod(*nightly, "train.batch_size=32")
+    assert (spec["nodeSelector"], spec["terminationGracePeriodSeconds"]) == ({"gpu": "a100"}, 60)
+    second = deployment(client, name, "retrain")
+    assert (second.id, second.parameters["start_from"]) == (first.id, "release")
+    assert second.parameters["recipe"]["train"]["batch_size"] == 32
+    [schedule] = second.schedules
+    assert (schedule.schedule.cron, schedule.schedule.timezone, schedule.active) == ("0 2 * * *", "Europe/Oslo", False)
+    assert second.global_concurrency_limit is None
+    assert [automation.name for automation in client.read_automations()].count("tuneyard-resume-crashed-runs") == 1
+
+
+def test_deploying_without_cron_ends_the_schedule_and_says_so(deploy, client, name):
+    deploy("--cron", "0 2 * * *")
+    assert "no longer retrained" in deploy("train.batch_size=32").err
+    retraining = deployment(client, name, "retrain")
+    assert (retraining.schedules, retraining.parameters["recipe"]["train"]["batch_size"]) == ([], 32)
+
+
+def test_a_pool_of_another_type_or_maker_is_left_alone(deploy, client, name):
+    template = pytest.importorskip("prefect_kubernetes.worker").KubernetesWorker.get_default_base_job_template()
+    client.create_work_pool(WorkPoolCreate(name=name, type="kubernetes", base_job_template=template))
+    assert "is of type kubernetes, not process" in deploy("--type", "process").err
+    assert "does not take volume_mounts, volumes" in deploy(*CLUSTER, *ON_THE_CLAIM).err
+    assert client.read_work_pool(name).base_job_template == template
+
+
+def test_a_missing_input_is_only_a_warning_since_the_worker_may_have_it(deploy):
+    outcome = deploy("data.test=absent.csv")
+    assert outcome.code == 0
+    assert "data.test" in outcome.err
+    assert "data.train" not in outcome.err
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (CLUSTER, "data.train: the job cannot see"),
+        ((*CLUSTER, "data.train=s3://bucket/rows"), "output_dir: the job cannot see"),
+        ((*CLUSTER, *ON_THE_CLAIM, "data.test=/mnt/training-2/test.csv"), "data.test: the job cannot see"),
+        ((*CLUSTER, *ON_THE_CLAIM, "data.test=file:///srv/test.csv"), "cannot see /srv/test.csv"),
+        ((*DOCKER, "--volume", ".", "evaluate.metrics=/srv/score.py:f1"), "evaluate.metrics: the job cannot see"),
+        (DOCKER, "needs a volume"),
+        (("--type", "docker"), "needs --image"),
+        ((*CLUSTER, "--volume", "/srv:/srv"), "CLAIM:FOLDER"),
+        ((*CLUSTER, "--memory", "64"), "like 64Gi"),
+        (("--image", "tuneyard:1"), "--image does nothing on a process pool"),
+        (("--gpus", 2, "compute.processes=4"), "compute.processes: 4"),
+        (("--env", "WANDB_API_KEY=abc"), "--secret WANDB_API_KEY=NAME"),
+        (("--env", f"HUB={TOKEN}"), "--env HUB is a secret"),
+        (("--secret", f"HF_TOKEN={TOKEN}"), "never the value"),
+        ((*CLUSTER, "--secret", f"WANDB_API_KEY={'a1' * 20}"), "never the value"),
+        (("--secret", "HF_TOKEN=absent"), "no Secret block"),
+        (("--cron", "nightly"), "is not a schedule"),
+        (("--cron", "0 2 * * *", "--timezone", "Europe/Olso"), "Did you mean Europe/Oslo?"),
+        (("--start-from", "release"), "belong to a schedule"),
+        (("train.lr=1",), "train.learning_rate"),
+    ],
+)
+def test_a_mistake_is_refused_before_anything_is_created(deploy, client, name, arguments, message):
+    outcome = deploy(*arguments)
+    assert outcome.code == 2
+    assert message in outcome.err
+    assert TOKEN not in outcome.err
+    with pytest.raises(ObjectNotFound):
+        client.read_work_pool(name)
+
+
+def test_two_recipes_of_one_name_are_refused(deploy, recipe_file):
+    copy = recipe_file.with_name("copy.yaml")
+    copy.write_text(recipe_file.read_text())
+    assert "are both named same" in deploy(copy, "name=same").err
