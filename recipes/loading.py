@@ -32,7 +32,16 @@ R = TypeVar("R", bound=Recipe)
 
 
 class _Loader(yaml.SafeLoader):
-    """YAML as people mean it: 1e-3 is a number, a date is text, and a key given twice is a mistake."""
+    """YAML as people mean it: 1e-3 and 010 are decimal numbers, a date is text, a key given twice is a mistake."""
+
+    def construct_scalar(self, node: Any) -> str:
+        text, end = super().construct_scalar(node), node.end_mark
+        if not node.style and " " in text and re.match(r" #\S", end.buffer[end.pointer : end.pointer + 3]):
+            raise yaml.MarkedYAMLError(problem=f'the text is cut at the # after "{text[-20:]}"', problem_mark=end)
+        return text
+
+    def construct_yaml_int(self, node: yaml.ScalarNode) -> int:
+        return int(node.value) if node.value.isdecimal() else super().construct_yaml_int(node)
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         seen = set()
@@ -45,7 +54,16 @@ class _Loader(yaml.SafeLoader):
 
 
 _Loader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"[-+]?\d+\.?\d*[eE][-+]?\d+$"), [*"-+0123456789"])
-_Loader.add_constructor("tag:yaml.org,2002:timestamp", yaml.SafeLoader.construct_yaml_str)
+_Loader.add_constructor("tag:yaml.org,2002:timestamp", _Loader.construct_yaml_str)
+_Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_yaml_int)
+
+
+class _TextLoader(_Loader):
+    """Reads 1.10, 007 and no as the text that was typed."""
+
+
+for _tag in ("int", "float", "bool"):
+    _TextLoader.add_constructor(f"tag:yaml.org,2002:{_tag}", _TextLoader.construct_yaml_str)
 
 
 def load_recipe(path: str | os.PathLike[str], overrides: Sequence[str] = ()) -> Recipe:
@@ -57,10 +75,10 @@ def load_recipe(path: str | os.PathLike[str], overrides: Sequence[str] = ()) -> 
 
 
 def read_recipe(file: Path, overrides: Sequence[str], default_method: str) -> Recipe:
-    values = _read_yaml(file)
+    values, texts = _read_yaml(file)
     methods = [override.partition("=")[2] for override in overrides if override.startswith("method=")]
     settings = recipe_class(methods[-1] if methods else values.get("method", default_method))
-    values = anchored(values, settings, file.absolute().parent)
+    values = anchored(_with_texts(values, texts, settings), settings, file.absolute().parent)
     if values.get("name") is None:
         values["name"] = file.stem
     return build_recipe(settings, values, overrides, source=str(file))
@@ -95,27 +113,42 @@ def dump_recipe(recipe: Recipe) -> str:
     return yaml.safe_dump(recipe.model_dump(), sort_keys=False, allow_unicode=True, width=120)
 
 
-def _read_yaml(file: Path) -> dict[str, Any]:
+def _read_yaml(file: Path) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The file's values as YAML types them, and as text."""
     try:
         content = file.read_bytes()
     except OSError as error:
         raise UserError(f"{file}: {error.strerror}. Name a recipe file; `tuneyard init` writes one.") from None
     try:
         utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        values = yaml.load(content.decode("utf-16" if utf16 else "utf-8-sig"), _Loader)
+        text = content.decode("utf-16" if utf16 else "utf-8-sig")
+        if pasted := re.search(r"(?m)^(\xa0| {0,2}[a-z_]+:\xa0)", text):
+            line = text.count("\n", 0, pasted.start()) + 1
+            raise UserError(f"{file}, line {line}: a no-break space, as web pages have. Type a plain one in its place.")
+        values, texts = yaml.load(text, _Loader), yaml.load(text, _TextLoader)
     except UnicodeDecodeError as error:
         line = content.count(b"\n", 0, error.start) + 1
         raise UserError(f"{file}, line {line}: this is not UTF-8. Save the recipe as UTF-8.") from None
     except yaml.MarkedYAMLError as error:
         place = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise UserError(
-            f"{file}{place}: {error.problem}. Mend the YAML: indent with spaces, and quote text that holds a colon."
+            f"{file}{place}: {error.problem}. Mend the YAML: indent with spaces, and put 'single quotes' around text "
+            "that holds : # or \\."
         ) from None
-    except yaml.YAMLError:
+    except (yaml.YAMLError, ValueError, RecursionError):
         raise UserError(f"{file} is not a YAML file. `tuneyard init` writes a recipe.") from None
     if not isinstance(values, dict):
         raise UserError(f"{file} holds no recipe. It needs at least model.name and data.train; see `tuneyard init`.")
-    return values
+    return values, texts
+
+
+def _with_texts(value: Any, text: Any, annotation: Any) -> Any:
+    """`value`, with `text` in its place wherever the recipe wants text. Both are readings of one piece of YAML."""
+    if annotation in (str, str | None, list[str], dict[str, str]):
+        return text
+    if not (isinstance(annotation, type) and issubclass(annotation, Settings) and isinstance(value, dict)):
+        return value
+    return {key: _with_texts(item, text.get(key), _annotation([key], annotation)) for key, item in value.items()}
 
 
 def _apply(override: str, values: dict[str, Any], settings: type[Settings]) -> None:
@@ -142,8 +175,8 @@ def _parse(text: str, annotation: Any, key: str) -> Any:
     if annotation in (str, str | None) or (annotation == list[str] and not text.startswith("[")):
         return None if text in ("null", "") and annotation is not str else text
     try:
-        return yaml.load(text, _Loader)
-    except yaml.YAMLError:
+        return _with_texts(yaml.load(text, _Loader), yaml.load(text, _TextLoader), annotation)
+    except (yaml.YAMLError, ValueError, RecursionError):
         raise UserError(f"{key}: the value is not valid YAML. Write a list as [a,b] and a table as {{a: b}}.") from None
 
 

@@ -88,6 +88,8 @@ def _sentence(key: str, alternatives: list[ErrorDetails], settings: type[Setting
         return f"{needed} is missing. Add it to the recipe."
     if kind == "model_type":
         return f"{key} is a section. Put its settings on indented lines below it, or write {key}.KEY=VALUE."
+    if kind == "string_type":
+        return f"{key} should be text. Put quotes around a value that starts with [ or {{, or is null."
     if kind == "string_pattern_mismatch":
         return f"{key} is not well formed. Use letters, digits, - _ and . as in owner/name."
     wanted = " or ".join(

@@ -66,6 +66,10 @@ def test_a_recipe_is_the_same_after_yaml_and_after_json(load):
         ("name: ../up", "name: names a folder"),
         ("seed: 1\nseed: 2", 'line 4: "seed" is given twice'),
         ("train:\n\tbatch_size: 1", "line 4"),
+        ("train:\n\xa0\xa0batch_size: 1", "line 4: a no-break space"),
+        ("seed:\xa01", "line 3: a no-break space"),
+        ("wandb:\n  name: You are the #1 agent", 'line 4: the text is cut at the # after "You are the"'),
+        ("wandb:\n  name: {answer}", "wandb.name should be text. Put quotes"),
     ],
 )
 def test_a_mistake_is_named_with_its_mend(load, text, message):
@@ -96,3 +100,26 @@ def test_every_field_has_a_description(method):
         for name, field in fields_of(section).items():
             assert field.description, name
             sections += filter(None, [section_of(field)])
+
+
+@pytest.mark.parametrize("text", ["1.10", "007", "0x1F", "1_000", "1e3", "12:30", "no", "On", "2024-02-01", ".inf"])
+def test_text_that_yaml_would_retype_stays_as_typed(load, text):
+    recipe = load(
+        f"model: {{name: a/b, revision: {text}}}\nwandb:\n  name: {text}\n  tags:\n  - {text}\n"
+        f"data:\n  train: a.csv\n  system_prompt: {text}\n  columns:\n    prompt: {text}\n"
+    )
+    assert [recipe.model.revision, recipe.wandb.name, recipe.data.system_prompt, *recipe.wandb.tags] == [text] * 4
+    assert recipe.data.columns == {"prompt": text}
+    assert load(dump_recipe(recipe)) == recipe
+    assert load(MINIMAL, f"wandb.tags=[{text}, b]").wandb.tags == [text, "b"]
+
+
+def test_other_values_keep_their_types_and_a_leading_zero_is_not_octal(load):
+    recipe = load(MINIMAL + "name: 1.10\nseed: 010 #7\ntrain: {extra: {a: no, b: 1e-3, c: null}}\nwandb: {name: null}")
+    assert (recipe.name, recipe.seed, recipe.wandb.name) == ("1.10", 10, None)
+    assert recipe.train.extra == {"a": False, "b": 0.001, "c": None}
+
+
+def test_a_comment_after_a_sentence_is_a_comment_and_a_quoted_hash_is_text(load):
+    recipe = load(MINIMAL + "wandb:\n  name: first try # of two\n  group: 'our #1 team'")
+    assert (recipe.wandb.name, recipe.wandb.group) == ("first try", "our #1 team")
