@@ -1,3 +1,4 @@
+import random
 from pathlib import Path
 
 import pytest
@@ -185,3 +186,27 @@ def test_reasoning_that_the_template_strips_later_is_trained_once_and_is_no_late
     sequences, shown, _ = encode(tokenizer, messages)
     assert shown.trained == [f"{messages[index]['content']}<|im_end|>" for index in (1, 3)]
     assert "add" not in tokenizer.decode(sequences[1].ids)
+
+
+def random_dialogue(rng):
+    pieces = [*'ab1 .\n\t"\\{}%<>é😀', "blue", " is", "assistant", "{{ x }}", "\n\n"]
+    messages = turns(*("".join(rng.choices(pieces, k=rng.randrange(8))) + "x" for _ in range(2 * rng.randrange(1, 5))))
+    for answer in messages[1:-1:2]:
+        answer |= rng.choice([{}, {}, {"weight": 0}])
+    return rng.choice([[], [{"role": "system", "content": "Be brief"}]]) + messages
+
+
+@pytest.mark.parametrize("name", ["chatml", "qwen3", "llama3_1", "gemma3"])
+def test_random_dialogues_train_their_answers_alone_on_the_ids_that_inference_gives(name):
+    tokenizer, end = (make_tokenizer(), "<|im_end|>") if name == "chatml" else (real_tokenizer(name), REAL[name][1])
+    for seed in range(25):
+        messages = random_dialogue(random.Random(seed))
+        trained = [at for at, turn in enumerate(messages) if turn["role"] == "assistant" and "weight" not in turn]
+        sequences, shown, _ = encode(tokenizer, messages)
+        assert contexts(sequences) == [served(tokenizer, messages[:at]) for at in trained], seed
+        for span, at in zip(shown.trained, trained, strict=True):
+            answer = messages[at]["content"] + end
+            if name == "chatml":
+                assert span == answer, seed
+            else:  # these templates trim an answer, and one opens it with an empty thought
+                assert span.removeprefix("<think>\n\n</think>").lstrip() == answer.lstrip(), seed
