@@ -2,6 +2,7 @@
 
 import base64
 import io
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -45,7 +46,9 @@ def audio_source(value: Any, folder: Path | None, what: str) -> str:
     path = Path(value.strip())
     if "://" in value or (folder is None and not path.is_absolute()):
         raise BadRow("missing audio", f"{what} names {value[:200]}, which is not on this machine. Download the audio")
-    return str((folder or Path()).absolute() / path)
+    root = (folder or Path()).absolute()
+    from_windows = root / value.strip().replace("\\", "/")
+    return str(from_windows if os.path.isfile(from_windows) else root / path)  # noqa: PTH113 (never raises)
 
 
 def data_uri(content: bytes) -> str:
@@ -63,12 +66,16 @@ def audio_info(source: str) -> AudioInfo:
         return AudioInfo(_frames(file), file.channels)
 
 
+def check_length(source: str, frames: int) -> None:
+    if frames > MAX_SECONDS * FRAME_RATE:
+        raise BadRow("audio too long", f"{_name(source)} is longer than {MAX_SECONDS // 60} minutes. Split it")
+
+
 def read_frames(source: str, channel: int = -1, first: int = 0, count: int | None = None) -> Samples:
     """One channel, (count × FRAME_SAMPLES,), from frame `first` on. Past the audio's end there is silence."""
     with _opened(source) as file:
         count = _frames(file) - first if count is None else count
-        if count > MAX_SECONDS * FRAME_RATE:
-            raise BadRow("audio too long", f"{_name(source)} is longer than {MAX_SECONDS // 60} minutes. Split it")
+        check_length(source, count)
         rate = file.samplerate
         start, stop = (min(round(frame * rate / FRAME_RATE), file.frames) for frame in (first, first + count))
         if start < stop:

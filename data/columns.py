@@ -1,13 +1,19 @@
 """Finds a row's columns by our names, through `data.columns` or in any letter case."""
 
+import ast
 import json
 import math
+import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from ..errors import BadRow, UserError
 from ..recipes.mistakes import nearest
+from .row_limits import problem_of, too_deep
+
+# Python's parser takes some hundred bytes for each character.
+_LONGEST_LITERAL = 200_000
 
 
 def check_mapping(mapping: Mapping[str, str], names: Sequence[str]) -> None:
@@ -25,9 +31,9 @@ class Columns:
         self.fields = fields
         self.mapping = mapping
         self.folder = folder
-        folded = {str(key).strip().lower(): key for key in reversed(list(fields))}
+        folded = {_folded(key): key for key in reversed(list(fields))}
         mapped = {
-            ours: theirs if theirs in fields else folded.get(theirs.strip().lower(), theirs)
+            ours: theirs if theirs in fields else folded.get(_folded(theirs), theirs)
             for ours, theirs in mapping.items()
         }
         # A column that the user gave one meaning is not also detected under its own name.
@@ -82,6 +88,11 @@ class Columns:
         return ", ".join(names[:12]) + (", …" if len(names) > 12 else "") or "no columns"
 
 
+def _folded(name: str) -> str:
+    """A spreadsheet's "System Prompt" is system_prompt."""
+    return "_".join(str(name).lower().split())
+
+
 def is_empty(value: Any) -> bool:
     if isinstance(value, str):
         return not value.strip()
@@ -100,9 +111,26 @@ def as_text(value: Any, what: str) -> str:
 
 
 def parse_json(value: Any, what: str) -> Any:
+    """What a cell spells as JSON, or as Python does, which is how pandas saves a list."""
     if not isinstance(value, str):
         return value
     try:
-        return json.loads(value)
-    except (ValueError, RecursionError):
+        parsed = _structure(value)
+    except RecursionError:
+        raise too_deep() from None
+    except (ValueError, SyntaxError, TypeError, MemoryError):
         raise BadRow("invalid JSON", f"{what} holds text that is not JSON. Write it as JSON") from None
+    if problem := problem_of({what: parsed}):
+        raise problem
+    return parsed
+
+
+def _structure(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except ValueError:
+        if len(text) > _LONGEST_LITERAL or not text.lstrip().startswith(("[", "{")):
+            raise
+    # NumPy parts an array's items with a line break, and no comma. Python writes no line break within a string.
+    with warnings.catch_warnings(action="ignore"):
+        return json.loads(json.dumps(ast.literal_eval(text.strip().replace("}\n {", "}, {"))))

@@ -31,6 +31,18 @@ def csv_rows(text: TextIO, name: str, columns: Collection[str], usual_separator:
     yield from table_rows(_split(text, separator, len(header.names)), header, name, columns)
 
 
+def is_table(text: TextIO, columns: Collection[str]) -> bool:
+    """Whether a text file has a header of known columns. Prose may hold such a word between commas too."""
+    layout = _layout(text.read(_SAMPLE), columns, "\t")
+    text.seek(0)
+    if layout is None or not layout[1].known or len(layout[1].names) < 2:
+        return False
+    separator, header = layout
+    if separator == "\t":
+        return header.line == 1 or (header.is_plain and header.width > 1)
+    return header.is_plain and header.width > 1 and (header.known > 1 or (header.line == 1 and header.fit > 0.8))
+
+
 def _layout(sample: str, columns: Collection[str], usual_separator: str) -> tuple[str, Header] | None:
     """The separator under which the file looks most like a table, and its header."""
     layouts = []

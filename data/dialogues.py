@@ -1,10 +1,9 @@
 """Reads a dialogue from any of the common row shapes: messages, ShareGPT, Alpaca, or a prompt and an answer."""
 
-import json
 from typing import Any
 
 from ..errors import BadRow
-from .columns import Columns, as_text, is_empty
+from .columns import Columns, as_text, is_empty, parse_json
 from .messages import Message, is_turn, read_messages, read_tools, text_of
 
 MESSAGES = ("messages", "conversations", "conversation")
@@ -75,8 +74,10 @@ def first_user_turn(messages: list[Message]) -> str:
 def _as_turns(value: Any) -> Any:
     if isinstance(value, str) and value.lstrip().startswith("["):
         try:
-            value = json.loads(value)
-        except (ValueError, RecursionError):
+            value = parse_json(value, "it")
+        except BadRow as problem:
+            if problem.reason != "invalid JSON" and '"role"' in value:
+                raise
             return None
     turns = value if isinstance(value, list) else [value]
     # An answer may be a JSON object that happens to have a "role" or a "from".

@@ -17,6 +17,8 @@ from .tables import HEAD_ROWS, Cells, find_header, is_blank, table_rows
 
 logger = logging.getLogger(__name__)
 
+_LITERAL = r'(?:"[^"]*"|\\.|[$€£¥₹ ])*'  # text in a number format
+
 
 def excel_rows(path: Path, name: str, columns: Collection[str]) -> Iterator[Found]:
     import openpyxl
@@ -53,7 +55,8 @@ def _book_rows(book: Any, name: str, columns: Collection[str]) -> Iterator[Found
 def _cells(sheet: Any) -> Iterator[Cells]:
     sheet.reset_dimensions()  # some writers state a size that is too small
     for number, row in enumerate(sheet.iter_rows(), 1):
-        cells = [_text(cell.value, cell.number_format or "") for cell in row]
+        # A failed formula's #N/A or #REF! is no text to train on.
+        cells = ["" if cell.data_type == "e" else _text(cell.value, cell.number_format or "") for cell in row]
         if not is_blank(cells):
             yield number, cells
 
@@ -63,15 +66,33 @@ def _text(value: Any, number_format: str) -> str:
     if value is None:
         return ""
     if isinstance(value, str):
-        return value.replace("_x000D_", "\r").replace("\r\n", "\n").replace("\r", "\n")
+        value = re.sub("_x(00[01][0-9A-Fa-f])_", lambda escape: chr(int(escape[1], 16)), value)
+        return value.replace("\r\n", "\n").replace("\r", "\n")
     if isinstance(value, bool):
         return str(value).upper()
     if isinstance(value, datetime.datetime) and value.time() == datetime.time():
         return value.date().isoformat()
-    if not isinstance(value, int | float):
-        return str(value)
-    if number_format.endswith("%"):
-        return f"{value * 100:.15g}%"
-    if (digits := re.fullmatch(r"(0+)(?:\.(0+))?", number_format)) and round(value, len(digits[2] or "")) == value:
-        return f"{value:0{len(number_format)}.{len(digits[2] or '')}f}"
+    if isinstance(value, datetime.timedelta):
+        minutes, seconds = divmod(round(abs(value.total_seconds())), 60)
+        value = f"{'-' * (value.days < 0)}{minutes // 60}:{minutes % 60:02}:{seconds:02}"
+    if isinstance(value, int | float):
+        return _number(value, number_format)
+    return str(value) if "s" in number_format.lower() else re.sub(r"(:\d\d):00$", r"\1", str(value))
+
+
+def _number(value: float, number_format: str) -> str:
+    """With the zeros, thousands, currency or unit that the cell shows, but never rounded."""
+    # Of the format for positive numbers, without its padding, colours and locale.
+    shown = re.sub(r"[_*].|\[\$([^]-]*)[^]]*]|\[[^]]*]", r"\1", number_format.partition(";")[0])
+    parts = re.fullmatch(rf"({_LITERAL})(#,##)?(0+)(?:\.(0+))?(%?)({_LITERAL})", shown)
+    if parts is None:
+        return f"{value * 100:.15g}%" if shown.endswith("%") else _digits(value)
+    before, thousands, whole, decimals, percent, after = parts.groups("")
+    size, comma = abs(float(_digits(value * 100)) if percent else value), thousands and ","
+    width = len(whole) + len(decimals) + bool(decimals)
+    digits = f"{size:0{width}{comma}.{len(decimals)}f}" if round(size, len(decimals)) == size else _digits(size)
+    return re.sub(r'["\\]', "", f"{'-' * (value < 0)}{before}{digits}{percent}{after}")
+
+
+def _digits(value: float) -> str:
     return str(value) if isinstance(value, int) else f"{value:.15g}"

@@ -74,7 +74,10 @@ def row_files(paths: Iterable[PurePath]) -> list[PurePath]:
 
 
 def _ending(path: PurePath) -> str:
-    return PurePath(path.name.lower().removesuffix(".gz")).suffix
+    name = PurePath(path.name.lower().removesuffix(".gz"))
+    # Notepad and browsers add .txt to a name that has its ending.
+    inner = PurePath(name.stem).suffix
+    return inner if name.suffix == ".txt" and inner in FORMATS else name.suffix
 
 
 def _is_media(path: PurePath) -> bool:

@@ -24,6 +24,16 @@ def json_rows(text: TextIO, name: str, columns: Collection[str]) -> Iterator[Fou
     return _line_rows(text) if by_line else _document_rows(text, name, columns)
 
 
+def opens_with_a_row(text: TextIO, columns: Collection[str]) -> bool:
+    """Whether a file with another format's ending opens with a JSON object that has a known column."""
+    start = text.read(_CHUNK).lstrip(BLANK + "[")
+    text.seek(0)
+    try:
+        return start.startswith("{") and any(key.lower() in columns for key in _DECODER.raw_decode(start)[0])
+    except (ValueError, RecursionError):
+        return False
+
+
 def _has_a_row_a_line(text: TextIO) -> bool:
     """Whether there are several lines, and the first value does not run on past the first of them."""
     lines = (line for _, line in numbered_lines(text) if line is None or _after_gap(line, 0) < len(line))
@@ -116,7 +126,14 @@ class _Scanner:
 
 
 def _document_rows(text: TextIO, name: str, columns: Collection[str]) -> Iterator[Found]:
-    wrapped = _wraps_rows(_Scanner(text), columns)
+    try:
+        document = _lone_object(_Scanner(text))
+        wrapped = _wraps_rows(document, columns)
+    except BadRow as problem:
+        document, wrapped = {}, problem.reason == row_limits.too_large().reason
+    if rows := _transposed(document, columns):
+        yield from enumerate(rows, 1)
+        return
     scanner = _Scanner(text)
     try:
         if wrapped:
@@ -133,16 +150,29 @@ def _document_rows(text: TextIO, name: str, columns: Collection[str]) -> Iterato
         yield scanner.line, problem
 
 
-def _wraps_rows(scanner: _Scanner, columns: Collection[str]) -> bool:
+def _lone_object(scanner: _Scanner) -> dict[str, Any]:
+    """The document, if it is one object; otherwise an empty one."""
+    document = scanner.value() if scanner.peek() == "{" else {}
+    return {} if document and scanner.peek() else document
+
+
+def _transposed(document: dict[str, Any], columns: Collection[str]) -> list[dict[str, Any]]:
+    """The rows of a table stored by column: {"prompt": {"0": …}}, as pandas saves it, or {"prompt": [texts]}."""
+    table = list(document.values())
+    if table and all(isinstance(cells, dict) and all(map(str.isdecimal, cells)) for cells in table):
+        numbers = dict.fromkeys(number for cells in table for number in cells)
+        return [{key: cells.get(number) for key, cells in document.items()} for number in numbers]
+    if all(isinstance(cells, list) and len(cells) == len(table[0]) > 1 for cells in table) and any(
+        key.lower() in columns and isinstance(cells[0], str) for key, cells in document.items()
+    ):
+        return [dict(zip(document, row, strict=True)) for row in zip(*table, strict=True)]
+    return []
+
+
+def _wraps_rows(document: dict[str, Any], columns: Collection[str]) -> bool:
     """Whether the document is like {"version": 2, "data": [rows]}, and not itself a row."""
-    if scanner.peek() != "{":
-        return False
-    try:
-        document = scanner.value()
-    except BadRow as problem:
-        return problem.reason == row_limits.too_large().reason
     lists = [key for key, value in document.items() if _is_object_list(value)]
-    if scanner.peek() or len(lists) != 1 or any(key.lower() in columns for key in document if key != lists[0]):
+    if len(lists) != 1 or any(key.lower() in columns for key in document if key != lists[0]):
         return False
     is_dialogue = any(key.lower() in ("role", "from") for key in document[lists[0]][0])
     return not is_dialogue

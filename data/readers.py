@@ -6,9 +6,9 @@ from typing import TextIO
 
 from ..errors import BadRow, UserError
 from . import row_limits
-from .csv_rows import csv_rows
+from .csv_rows import csv_rows, is_table
 from .excel_rows import excel_rows
-from .json_rows import json_rows
+from .json_rows import json_rows, opens_with_a_row
 from .row_limits import Found
 from .source_row import SourceRow
 from .sources import DataFile
@@ -40,7 +40,7 @@ def _rows(file: DataFile, columns: Collection[str]) -> Iterator[Found]:
         yield from excel_rows(file.paths[0], file.name, columns)
     else:
         with open_text(file.paths[0], file.name) as text:
-            if file.format == "json":
+            if file.format == "json" or opens_with_a_row(text, columns):
                 yield from json_rows(text, file.name, columns)
             elif file.format == "text":
                 yield from _text_rows(text, file.name, columns)
@@ -49,9 +49,7 @@ def _rows(file: DataFile, columns: Collection[str]) -> Iterator[Found]:
 
 
 def _text_rows(text: TextIO, name: str, columns: Collection[str]) -> Iterator[Found]:
-    cells = text.readline(10_000).lower().split("\t")
-    text.seek(0)
-    if len(cells) > 1 and any(cell.strip() in columns for cell in cells):  # Excel saves a TSV as .txt
+    if is_table(text, columns):  # Excel saves a TSV as .txt
         yield from csv_rows(text, name, columns, "\t")
         return
     smiles = name.lower().removesuffix(".gz").endswith(".smi")

@@ -20,7 +20,13 @@ class Header:
     line: int
     names: list[str]
     known: int  # how many of the names the caller expects
-    fit: float  # the share of the first rows that are as wide as a table under this header
+    width: int  # the commonest among the first rows
+    fit: float  # the share of the first rows that are that wide
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether every cell looks like a column's name, and none like a sentence."""
+        return all(map(_NAME.fullmatch, self.names))
 
 
 def find_header(head: Iterable[Cells], columns: Collection[str]) -> Header | None:
@@ -31,13 +37,17 @@ def find_header(head: Iterable[Cells], columns: Collection[str]) -> Header | Non
     widths = Counter(len(names) for _, names in rows)
     width = max(widths, key=lambda width: (widths[width], width))
     fit = widths[width] / len(rows)
-    headers = [Header(line, names, sum(name.lower() in columns for name in names), fit) for line, names in rows]
+    headers = [Header(line, names, sum(name.lower() in columns for name in names), width, fit) for line, names in rows]
     first_wide = next(header for header in headers if len(header.names) >= width)
     for header in headers:
         # A title, which is one cell, and a row's label may both be a word such as "Text".
         is_title = len(header.names) == 1 < width
-        is_row = header.line > first_wide.line and header.known < 2 and not all(map(_NAME.fullmatch, header.names))
-        if header.known and not is_title and not is_row:
+        is_row = header.line > first_wide.line and header.known < 2 and not header.is_plain
+        # An export's details, such as "Query,status:open", or a row of group names.
+        is_note = not all(header.names[1:]) or len(header.names) < width
+        below = (other for other in headers if other.line > header.line and other.is_plain)
+        is_note = is_note and any(other.known > header.known for other in below)
+        if header.known and not is_title and not is_row and not is_note:
             return header
     return first_wide
 

@@ -21,10 +21,13 @@ def read(columns: Columns, data: DataSettings) -> list[Row]:
             f'none of its columns ({columns.listing}) is "text", "SMILES" or "SELFIES". Say which one to train on, '
             "as in data.columns: {text: sentence}",
         )
-    text, warning = columns.text(found[0]).strip(), None
+    text, warning = columns.text(found[0]), None
+    # Spaces around a molecule mean nothing, and would hide that it is one. Prose keeps its own.
+    if found[0] in _MOLECULES or (text.isascii() and len(text.split()) == 1):
+        text = text.strip()
     if len(found) > 1:
         warning = f"{columns.label(found[0])} is trained, not {columns.label(found[1])}. Choose with data.columns.text."
-    return [Row({"text": text}, text, warning)]
+    return [Row({"text": text}, text.strip(), warning)]
 
 
 ROWS = RowFormat(columns=("text",), read=read, essential=("text",), aliases=_MOLECULES)

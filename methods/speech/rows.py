@@ -1,11 +1,12 @@
 """Reads a speech row: a prepared dialogue, or a stereo recording with its alignments."""
 
+import re
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from ...data.audio import audio_info, audio_source, is_embedded
+from ...data.audio import audio_info, audio_source, check_length, is_embedded
 from ...data.columns import Columns, is_empty, parse_json
 from ...data.rows import Row, RowFormat
 from ...errors import BadRow, UnusableRow
@@ -47,7 +48,7 @@ def voice_column(columns: Columns) -> dict[str, Any]:
 def _prepared(columns: Columns, data: SpeechDataSettings) -> Row:
     _check_alignment(columns, data)
     source = audio_source(columns.value("user_audio_path"), columns.folder, columns.label("user_audio_path"))
-    audio_info(source)
+    check_length(source, audio_info(source).frames)
     codes = _numbers(columns.structure("machine_unit"))
     if codes is None or codes.ndim != 2 or len(codes) > MAX_CODEBOOKS or (codes < 0).any() or (codes % 1).any():
         raise BadRow(
@@ -72,7 +73,13 @@ def _check_alignment(columns: Columns, data: SpeechDataSettings) -> None:
     if is_empty(columns.get(_NOT_ALIGNED)) and _NOT_ALIGNED not in columns.mapping:
         return
     label = columns.label(_NOT_ALIGNED)
-    shares = _numbers(parse_json(columns.value(_NOT_ALIGNED), label))
+    value = columns.value(_NOT_ALIGNED)
+    if isinstance(value, str) and re.fullmatch(r"[01],\d+", value):  # a spreadsheet's decimal comma
+        value = value.replace(",", ".")
+    try:
+        shares = _numbers(parse_json(value, label))
+    except BadRow:
+        shares = None
     if shares is None:
         raise BadRow("wrong type", f"{label} must be a number, such as 0.1")
     if shares.max() >= data.max_not_aligned:

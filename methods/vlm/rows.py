@@ -1,13 +1,12 @@
 """Reads an image+text row: a dialogue whose turns mark where each image goes, and the list of those images."""
 
-import json
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from ...data import dialogues
-from ...data.columns import Columns, is_empty
+from ...data.columns import Columns, is_empty, parse_json
 from ...data.images import image_file, image_hash, locate_image
 from ...data.messages import Message, is_trained
 from ...data.rows import Row, RowFormat
@@ -59,8 +58,8 @@ def column_images(columns: Columns) -> list[Any]:
         return []
     value = columns.get(name)
     if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
-        with suppress(ValueError, RecursionError):  # a file's name may begin that way too
-            value = json.loads(value)
+        with suppress(BadRow):  # a file's name may begin that way too
+            value = parse_json(value, columns.label(name))
     return [] if is_empty(value) else value if isinstance(value, list) else [value]
 
 

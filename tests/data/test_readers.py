@@ -10,7 +10,6 @@ import random
 import subprocess
 import sys
 import tracemalloc
-from pathlib import Path
 
 import openpyxl
 import pyarrow as pa
@@ -23,7 +22,6 @@ from tuneyard.data.sources import find_files
 from tuneyard.errors import UserError
 
 COLUMNS = {"prompt", "completion", "messages", "text"}
-SHARED = Path(__file__).resolve().parents[3] / "shared" / "data"
 ROWS = [{"prompt": "Café, “open”?\nToday", "completion": "007"}, {"prompt": " NA", "completion": "null"}]
 CSV = 'prompt,completion\n"Café, “open”?\nToday",007\n NA,null\n'
 JSONL = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
@@ -141,6 +139,54 @@ def test_broken_csv_rows_are_named_and_the_rest_are_read(read):
 def test_a_tsv_that_quotes_nothing_keeps_its_quotes(read, name):
     assert fields(read(name, 'prompt\tcompletion\n"Hi," I said\tok\n')) == [
         {"prompt": '"Hi," I said', "completion": "ok"}
+    ]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "Tickets\t\n\t\nprompt\tcompletion\na b\tc\n",
+        '"prompt"\t"completion"\n"a b"\t"c"\n',
+        "prompt,completion\na b,c\n",
+        "Tickets\nprompt;completion\na b;c\n",
+    ],
+)
+def test_a_table_saved_as_txt_is_read_as_a_table(read, text):
+    assert fields(read("a.txt", text)) == [{"prompt": "a b", "completion": "c"}]
+
+
+@pytest.mark.parametrize(
+    "first", ["Text", "prompt, completion, and what lies between them", "Well, text", "A\nText\tb"]
+)
+def test_prose_that_holds_a_columns_name_stays_prose(read, first):
+    lines = [*first.split("\n"), "One more line", "And so on"]
+    assert fields(read("a.txt", "\n".join(lines))) == [{"text": line} for line in lines]
+
+
+@pytest.mark.parametrize("name", ["a.jsonl.txt", "a.txt", "a.csv"])
+def test_json_rows_are_read_under_another_ending(read, name):
+    assert fields(read(name, JSONL)) == fields(read(name, json.dumps(ROWS, indent=2))) == ROWS
+
+
+def test_the_txt_that_notepad_adds_to_a_name_is_ignored(read):
+    assert read("a.csv.txt", "said,kind\na,b\n") == [(2, {"said": "a", "kind": "b"})]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        '{"prompt":{"0":"a","5":"b"},"completion":{"0":"007","5":"c"}}',
+        '{"prompt": ["a", "b"], "completion": ["007", "c"]}',
+    ],
+)
+def test_json_stored_by_column_gives_its_rows(read, text):
+    assert fields(read("a.json", text)) == [{"prompt": "a", "completion": "007"}, {"prompt": "b", "completion": "c"}]
+
+
+@pytest.mark.parametrize("above", ["Prompt,version 2\n", "About,,Text\n"])
+def test_a_known_word_in_the_notes_above_a_header_is_not_the_header(read, above):
+    assert fields(read("a.csv", above + "id,prompt,completion\n1,a,b\n")) == [
+        {"id": "1", "prompt": "a", "completion": "b"}
     ]
 
 
@@ -273,6 +319,31 @@ def test_a_workbook_is_read_from_the_sheet_with_the_table_as_text(read):
     ]
 
 
+@pytest.mark.parametrize(
+    ("value", "number_format", "text"),
+    [
+        (1234.5, '"$"#,##0.00_);[Red]\\("$"#,##0.00\\)', "$1,234.50"),
+        (-5, "[$€-407]\\ 0.00", "-€ 5.00"),
+        (1234567, "#,##0", "1,234,567"),
+        (3, '0" kg"', "3 kg"),
+        (0.125, "0.00%", "12.50%"),
+        (1.256, "0.0", "1.256"),
+        (datetime.time(10, 30), "h:mm", "10:30"),
+        (datetime.time(10, 30), "h:mm:ss", "10:30:00"),
+        (datetime.timedelta(hours=26, minutes=5), "[h]:mm:ss", "26:05:00"),
+        ("a_x000B_b_x000D_\nc", "@", "a\vb\nc"),
+        ("#N/A", "General", ""),
+    ],
+)
+def test_a_cell_reads_as_excel_shows_it_but_unrounded_and_an_error_as_empty(read, value, number_format, text):
+    book = openpyxl.Workbook()
+    book.active.append(["prompt", "completion"])
+    book.active.append(["q", value])
+    book.active["B2"].number_format = number_format
+    book.save(content := io.BytesIO())
+    assert fields(read("a.xlsx", content.getvalue())) == [{"prompt": "q", "completion": text}]
+
+
 @pytest.mark.parametrize("writer", [pq.ParquetWriter, pa.ipc.new_file, pa.ipc.new_stream])
 def test_columnar_rows_are_plain_and_lose_the_keys_that_the_schema_gave_them(read, writer):
     rows = [
@@ -350,10 +421,9 @@ def test_reading_a_csv_imports_no_large_library(tmp_path):
     assert subprocess.check_output([sys.executable, "-c", code, tmp_path / "a.csv"], text=True).strip() == "set()"
 
 
-@pytest.mark.skipif(not SHARED.is_dir(), reason="needs the public data beside the checkout")
 @pytest.mark.parametrize("name", ["banking77_train.csv", "tox21.csv", "dpo_en_demo.json", "drone_training.jsonl"])
-def test_public_data_reads_as_the_standard_library_reads_it(name):
-    with (SHARED / name).open(encoding="utf-8") as file:
+def test_public_data_reads_as_the_standard_library_reads_it(shared_data, name):
+    with (shared_data / name).open(encoding="utf-8") as file:
         load = {"csv": csv.DictReader, "json": json.load, "jsonl": lambda lines: map(json.loads, lines)}
         expected = list(load[name.partition(".")[2]](file))
-    assert [row.fields for row in rows_of(SHARED / name)] == expected
+    assert [row.fields for row in rows_of(shared_data / name)] == expected

@@ -18,6 +18,9 @@ def rows(tuneyard, tmp_path):
     [
         {"messages": PAIR},
         {"messages": json.dumps(PAIR)},
+        {"messages": str(PAIR)},
+        {"messages": f"[{PAIR[0]}\n {PAIR[1]}]"},
+        {"prompt": str(PAIR[:1]), "completion": str(PAIR[1:])},
         {"conversations": [{"from": "human", "value": "Q"}, {"from": "gpt", "value": "A"}]},
         {"messages": [{"role": "User", "content": "Q"}, {"role": "Assistant", "content": "A"}]},
         {"messages": [{"role": m["role"], "content": [{"type": "text", "text": m["content"]}]} for m in PAIR]},
@@ -77,6 +80,15 @@ def test_openai_and_sharegpt_tool_calls_read_alike(rows):
     assert rows([openai, sharegpt]).lines == [expected, expected]
 
 
+def test_a_space_in_a_columns_name_stands_for_an_underscore(rows):
+    assert rows([{"System Prompt": "S", "Question": "Q", "Answer": "A"}]).lines == [{"messages": [SYSTEM, *PAIR]}]
+
+
+@pytest.mark.parametrize("answer", ["['a',  1.50]", "[1,2]", "[" * 70 + "]" * 70, '["\\ud83d"]', "[see above]"])
+def test_an_answer_that_only_looks_like_a_list_stays_as_typed(rows, answer):
+    assert rows([{"prompt": "Q", "completion": answer}]).lines[0]["messages"][1]["content"] == answer
+
+
 def test_mapped_columns_win_over_detected_ones(rows):
     row = {"Text": "Q", "label": "A", "answer": "not this"}
     assert rows([row], "data.columns.prompt=text", "data.columns.completion=label").lines == [{"messages": PAIR}]
@@ -95,6 +107,9 @@ def test_plain_text_beside_an_unused_column_suggests_the_mapping(rows):
         ({"prompt": "Q", "completion": " "}, '"completion" is empty'),
         ({"messages": PAIR[:1]}, "it has no assistant turn"),
         ({"messages": "hello"}, '"messages" holds text that is not JSON'),
+        ({"messages": '[{"role": "user", "content": "\\ud83d"}]'}, "After '' comes half an emoji"),
+        ({"messages": "[" * 70 + "]" * 70}, "The row is nested more than 64"),
+        ({"messages": "[" * 9000 + "]" * 9000}, "The row is nested more than 64"),
         ({"prompt": "Q", "completion": "A", "image": "cat.png"}, "it holds an image"),
         ({"title": "Q", "body": "A"}, 'its columns ("title", "body")'),
     ],

@@ -118,3 +118,18 @@ def test_the_machine_can_have_another_name_but_needs_its_own_channel(tmp_path):
     soundfile.write(tmp_path / "call.wav", np.zeros(24000), 24000)
     with pytest.raises(BadRow, match="1 channel"):
         read(fields, tmp_path, machine_speaker="BOT")
+
+
+def test_a_row_from_a_german_spreadsheet_on_windows_reads_like_the_clean_one(tmp_path):
+    (tmp_path / "calls").mkdir()
+    fields = prepared_row(tmp_path / "calls")
+    table = {key.replace("_", " ").title(): str(value) for key, value in fields.items()}
+    table |= {"User Audio Path": "calls\\0.wav", "Not Aligned Percentage": "0,1"}
+    assert read(table, tmp_path) == read(fields, tmp_path / "calls")
+
+
+def test_audio_past_the_limit_is_refused_by_its_header(tmp_path):
+    fields = prepared_row(tmp_path)
+    soundfile.write(tmp_path / "0.wav", np.zeros(100 * 1801), 100)
+    with pytest.raises(BadRow, match="longer than 30 minutes"):
+        read(fields, tmp_path)

@@ -7,7 +7,7 @@ from support.tiny_vlm import picture
 from tuneyard.data.columns import Columns
 from tuneyard.data.images import load_image
 from tuneyard.errors import BadRow
-from tuneyard.methods.vlm.rows import read
+from tuneyard.methods.vlm.rows import linked_files, read
 from tuneyard.recipes.chat import ChatDataSettings
 
 IMAGE = {"type": "image"}
@@ -80,11 +80,9 @@ def test_the_split_follows_the_first_turn_and_the_images_content(row, tmp_path):
     assert row(asked | {"image": "0.png", "prompt": "R"}).group != group
 
 
-def test_a_changed_image_changes_the_row_under_the_users_own_group(row, tmp_path):
-    fields = {"image": "0.png", "svg": "A", "page": "7"}
-    before = row(fields, {"group": "page"}).content
-    picture(tmp_path, 0, "black")
-    assert row(fields, {"group": "page"}).content != before
+def test_a_row_links_its_images_so_that_a_changed_one_makes_other_data(row, tmp_path):
+    fields = {"images": "['0.png', '1.png']", "svg": "A", "page": "7"}
+    assert linked_files(row(fields, {"group": "page"}).content) == [tmp_path / "0.png", tmp_path / "1.png"]
 
 
 @pytest.mark.parametrize(
