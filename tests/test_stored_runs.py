@@ -1,0 +1,68 @@
+"""Today's code opens what each release stored. `stored/make.py` made those runs."""
+
+import json
+import re
+import shutil
+from pathlib import Path
+
+import pytest
+
+from support.steps import relative_error, weights_in
+
+RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("stored/*/expected.json"))
+assert RELEASES
+
+
+@pytest.fixture(params=RELEASES, ids=lambda folder: folder.name)
+def expected(request, tmp_path):
+    """Copies a release's files to the folder that `tuneyard` works in."""
+    shutil.copytree(request.param, tmp_path, symlinks=True, dirs_exist_ok=True)
+    return json.loads((tmp_path / "expected.json").read_text())
+
+
+def test_the_runs_are_listed(expected, tuneyard):
+    runs = tuneyard("runs", "--json").json["runs"]
+    assert [(run["run_id"], run["status"]) for run in runs] == [
+        (expected["released"], "current"),
+        (expected["interrupted"], "unfinished"),
+    ]
+    assert (runs[0]["metrics"], runs[0]["gate"]["verdict"]) == (expected["metrics"], "passed")
+    assert {"name", "run_dir", "created", "rows", "steps"} <= set(runs[0])
+    assert "train.max_steps" in tuneyard("runs", expected["released"], expected["interrupted"]).out
+
+
+def test_the_finished_run_is_reused_and_answers_as_it_did(expected, tuneyard, inline_steps):
+    result = tuneyard("run", "colours.yaml", "--json").json
+    assert (result["run_id"], result["cached"], result["released"]) == (expected["released"], True, True)
+    assert "train" not in inline_steps
+    assert result["metrics"]["after"] == pytest.approx(expected["metrics"], rel=1e-3)
+    # Running the recipe has told the run where its base model lies now.
+    answer = tuneyard("predict", "colours", expected["prompt"], "--max-new-tokens", 6, "--json").json
+    assert answer["prediction"] == expected["answer"]
+
+
+def test_the_interrupted_run_resumes_and_is_judged_against_the_release(expected, tuneyard, inline_steps, tmp_path):
+    # As above, for the release that the gate will load.
+    assert tuneyard("run", "colours.yaml").code == 0
+    result = tuneyard("run", "colours.yaml", *expected["overrides"], "--json").json
+    assert (result["run_id"], result["resumed_from_step"]) == (expected["interrupted"], expected["stopped_after"])
+    last = Path(result["run_dir"]) / "checkpoints" / f"checkpoint-{result['steps']}"
+    assert relative_error(weights_in(last), weights_in(tmp_path / "undisturbed")) < 1e-3
+    assert (result["gate"]["baseline"], result["gate"]["judged"]) == (expected["released"], True)
+
+
+@pytest.mark.parametrize("name", ["registry.json", "run.json", "result.json"])
+def test_a_newer_format_is_refused_and_left_alone(expected, tuneyard, tmp_path, name):
+    file = next(tmp_path.rglob(name))
+    newer = json.dumps(json.loads(file.read_text()) | {"format_version": 1000})
+    file.write_text(newer)
+    outcome = tuneyard("runs")
+    assert (outcome.code, file.read_text()) == (2, newer)
+    assert f"{name} was written by a newer Tuneyard" in outcome.err
+
+
+@pytest.mark.parametrize("folder", RELEASES, ids=lambda folder: folder.name)
+def test_the_stored_files_are_small_and_name_no_machines_folders(folder):
+    files = {file: file.read_bytes() for file in folder.rglob("*") if file.is_file()}
+    assert sum(map(len, files.values())) < 750_000
+    assert not [file for file, content in files.items() if re.search(rb"/(work|root|home|Users)/", content)]
