@@ -1,0 +1,430 @@
+"""Every recipe key changes something: a case here shows it, or the named test does.
+
+A key that shared code reads is tried on SFT alone. One that each method hands on itself is tried on each.
+"""
+
+import csv
+import json
+import re
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+from unittest.mock import MagicMock, patch
+
+import pytest
+import torch
+import transformers
+import yaml
+
+from support import speech, tiny, tiny_vlm
+from support.steps import Channel, prepare
+from tuneyard.evaluation.gate import judge
+from tuneyard.methods import encoding, load_method
+from tuneyard.methods.assembly import trainable_model
+from tuneyard.methods.jobs import ScoredModel
+from tuneyard.methods.steps import evaluate
+from tuneyard.models import duplex, loading
+from tuneyard.models.sources import resolve_start
+from tuneyard.recipes import load_recipe
+from tuneyard.recipes.fields import fields_of, section_of
+from tuneyard.recipes.loading import RECIPES
+from tuneyard.store.hub import push_model
+from tuneyard.store.records import RowScore, Scores
+from tuneyard.store.wandb_log import WandbLog
+from tuneyard.tasks import secrets
+from tuneyard.tasks.commands import training_command
+
+TESTS = Path(__file__).parents[1]
+CHAT = ("sft", "dpo", "vlm")
+
+
+class OwnLlama(transformers.LlamaForCausalLM):
+    pass
+
+
+class OwnBert(transformers.BertForMaskedLM):
+    pass
+
+
+class OwnSmol(transformers.Idefics3ForConditionalGeneration):
+    pass
+
+
+class OwnDuplex(duplex.DuplexModel):
+    pass
+
+
+def one(prediction, reference):
+    return 1
+
+
+# What can be observed of a recipe. None of these looks at the recipe itself.
+
+
+def rows(recipe):
+    data = prepare(recipe).data
+    return data.summary.rows, data.first_records(3)
+
+
+def vocabulary(recipe):
+    processor = encoding(recipe.method).load_processor(prepare(recipe).data.processor, recipe)
+    return getattr(processor, "tokenizer", processor).get_vocab()
+
+
+def model(recipe):
+    prepared = prepare(recipe)
+    processor = encoding(recipe.method).load_processor(prepared.data.processor, recipe)
+    built = trainable_model(prepared.recipe, prepared.start, processor)
+    inner = built.get_base_model() if hasattr(built, "get_base_model") else built
+    trained = [(name, weights.dtype, weights.requires_grad) for name, weights in built.named_parameters()]
+    return str(inner), inner.config.get_text_config()._attn_implementation, trained
+
+
+def trained(recipe):
+    prepared = prepare(recipe, fresh=True)
+    return prepared, prepared.train()
+
+
+def weights(recipe):
+    return {name: value.tolist() for name, value in trained(recipe)[0].weights().items()}
+
+
+def records(recipe):
+    """The steps that were logged, validated and saved."""
+    run = trained(recipe)[0].run
+    logged = [(row["step"], bool(row["eval_loss"])) for row in csv.DictReader(run.metrics.read_text().splitlines())]
+    return logged, sorted(path.name for path in run.checkpoints.iterdir())
+
+
+def passes(recipe):
+    """The input of each pass through a first layer in one step, recomputation included."""
+    shapes, trainer = [], prepare(recipe, fresh=True).trainer()
+    layers = (module for name, module in trainer.model.named_modules() if re.search(r"\.(q_proj|query)$", name))
+    first = next(module for module in layers if hasattr(module, "lora_A"))
+    first.register_forward_pre_hook(lambda module, inputs: shapes.append(tuple(inputs[0].shape)))
+    trainer.args.max_steps = 1
+    trainer.train()
+    return shapes or pytest.fail("The layer never ran.")
+
+
+def scores(recipe):
+    prepared = prepare(recipe, fresh=True)
+    evaluate.run(prepared.job("evaluate", models=[ScoredModel(label="start", key="start")]), Channel())
+    return prepared.run.scores("start")
+
+
+def verdict(recipe):
+    def scored(loss):
+        values = {"loss": loss, "token_accuracy": 0.5}
+        return Scores(
+            metrics=values, lower_is_better=["loss"], rows=[RowScore(index=n, values=values) for n in range(20)]
+        )
+
+    return judge(recipe.gate, scored(2), scored(1)).verdict
+
+
+def place(recipe):
+    return prepare(recipe).run.line
+
+
+def command(recipe):
+    """Nothing is started."""
+    with training_command(recipe) as made:
+        return made.env, made.accelerate | {"main_process_port": None}
+
+
+def wandb_call(recipe):
+    with patch("wandb.init") as init:
+        WandbLog(recipe, prepare(recipe).run)
+    return init.called and {
+        name: value for name, value in init.call_args.kwargs.items() if name not in ("config", "settings")
+    }
+
+
+def subprocess_secrets(recipe):
+    with patch.object(secrets.Secret, "load", lambda name, **_: MagicMock(get=lambda: f"the value of {name}")):
+        return secrets.secret_env(recipe)
+
+
+def loading_on_a_gpu(recipe):
+    """What transformers is asked for. The device is only a name."""
+    model_class = MagicMock(config_class=None)
+    model_class.from_pretrained.return_value = torch.nn.Identity(), {"missing_keys": []}
+    with patch.object(loading, "current_device", lambda: torch.device("cuda")):
+        loading.load_pretrained(model_class, Path(recipe.model.name), recipe)
+    return {name: value for name, value in model_class.from_pretrained.call_args.kwargs.items() if name != "config"}
+
+
+@dataclass(frozen=True)
+class Case:
+    """With the overrides `given`, setting the key to `value` changes what `observe` sees."""
+
+    observe: object
+    value: object
+    given: tuple = ()
+    methods: tuple = ()  # those to try it on; default: SFT, or the one method that has the key
+
+
+def each(observe, value, *given):
+    return Case(observe, value, given, tuple(RECIPES))
+
+
+WANDB = ("wandb.project=colours",)
+OWN_CLASSES = {"sft": "OwnLlama", "dpo": "OwnLlama", "mlm": "OwnBert", "vlm": "OwnSmol", "speech": "OwnDuplex"}
+SFT_TRAINING, DPO_TRAINING = "methods/sft/test_sft_training.py", "methods/dpo/test_dpo_training.py"
+GATE = "evaluation/test_gate.py::test_each_setting_of_the_gate_moves_the_verdict"
+HUB = "flows/test_pipeline.py::test_a_hub_model_is_published_in_one_commit_that_names_its_base_and_no_path"
+HERE = "recipes/test_settings_matter.py"
+
+# By key, or by "method key" where a method differs.
+PROOFS = {
+    "method": f"{HERE}::test_the_method_picks_the_trainer",
+    "name": Case(place, "other"),
+    "seed": Case(weights, 1),
+    "output_dir": Case(place, "elsewhere"),
+    "model.name": Case(scores, "other-llama"),
+    "model.revision": f"{HERE}::test_the_revision_picks_the_commit",
+    "model.adapter": f"{SFT_TRAINING}::test_an_earlier_adapter_goes_on_training_and_a_mismatch_is_named",
+    "model.quantization": f"{SFT_TRAINING}::test_a_quantised_model_trains_and_reloads_quantised_and_merges_unquantised",
+    "model.dtype": Case(model, "float16"),
+    "model.attention": each(model, "eager"),
+    "model.trust_remote_code": f"{HERE}::test_a_models_own_code_runs_only_when_it_is_trusted",
+    "model.tokenizer.name": each(vocabulary, "other-tokenizer"),
+    "model.tokenizer.special_tokens": each(vocabulary, "[<new>]"),
+    "model.tokenizer.kind": Case(vocabulary, "molecules", ("model.name=from-scratch", "lora.enabled=false")),
+    **{f"{method} model.class": Case(model, f"{__name__}:{name}") for method, name in OWN_CLASSES.items()},
+    "model.config": each(model, "{hidden_act: relu}"),
+    "vlm model.config": Case(model, "{text_config: {hidden_act: relu}}"),
+    "model.freeze_vision": Case(model, False),
+    "lora.enabled": each(model, False),
+    "lora.r": Case(model, 2),
+    "lora.alpha": Case(weights, 8),
+    "lora.dropout": Case(weights, 0.5),
+    "lora.target_modules": Case(model, "q_proj"),
+    "lora.modules_to_save": Case(model, "norm", methods=("sft", "speech")),
+    "data.train": Case(rows, "other.jsonl"),
+    "data.validation": Case(rows, "other.jsonl"),
+    "data.test": Case(rows, "other.jsonl"),
+    "data.validation_fraction": Case(rows, 0),
+    "data.test_fraction": Case(rows, 0),
+    "data.columns": Case(rows, "{prompt: completion, completion: prompt}"),
+    "data.max_length": Case(rows, 8, methods=("mlm", "speech")),
+    "sft data.max_length": "methods/sft/test_sft_encoding.py::"
+    "test_a_cut_answer_gets_no_end_token_and_a_row_without_room_for_one_is_dropped",
+    "dpo data.max_length": "methods/dpo/test_dpo_rows.py::test_a_cut_answer_gets_no_end_token",
+    "vlm data.max_length": "methods/vlm/test_vlm_encoding.py::test_no_length_limit_cuts_an_image_or_trains_its_tokens",
+    "data.max_rows": Case(rows, 3),
+    "data.max_bad_fraction": "data/test_preparation.py::test_too_many_bad_rows_stop_the_run",
+    "data.max_age": "flows/test_retraining.py::test_a_dead_feed_is_a_failure",
+    "data.system_prompt": Case(rows, "Hello", methods=CHAT),
+    "data.chat_template": Case(rows, "other.jinja", methods=CHAT),
+    "data.max_pixels": Case(rows, 64 * 64),
+    "data.max_not_aligned": "methods/speech/test_speech_rows.py::"
+    "test_poorly_aligned_rows_are_dropped_by_a_settable_limit",
+    "data.mute_user": Case(scores, False),
+    "data.machine_speaker": "methods/speech/test_speech_rows.py::"
+    "test_the_machine_can_have_another_name_but_needs_its_own_channel",
+    "data.codec": "methods/speech/test_speech_encoding.py::test_a_recording_is_encoded_by_mimi_once",
+    "data.codebooks": Case(rows, 2, ("data.train=call.jsonl", "data.codec=mimi")),
+    "data.codebook_size": Case(model, 32),
+    "masking.probability": Case(scores, 0.6),
+    "masking.mask_fraction": Case(scores, 0.1),
+    "masking.random_fraction": Case(scores, 0.9, ("masking.mask_fraction=0.1",)),
+    "dpo.beta": Case(weights, 2),
+    "dpo.loss_type": Case(weights, "ipo"),
+    "dpo.label_smoothing": Case(weights, 0.3),
+    "dpo.reference": f"{DPO_TRAINING}::test_a_named_reference_and_label_smoothing_give_the_loss_of_the_paper",
+    "train.batch_size": Case(weights, 2),
+    "train.shuffle_by": Case(weights, "group"),
+    "train.num_train_epochs": Case(weights, 0.5, ("train.max_steps=null", "train.num_train_epochs=0.01")),
+    "train.max_steps": Case(weights, 1),
+    "train.learning_rate": Case(weights, 0.5),
+    "train.optim": Case(weights, "sgd"),
+    "train.optim_args": Case(weights, "{eps: 0.1}"),
+    "train.lr_scheduler_type": Case(weights, "constant"),
+    "train.warmup_steps": Case(weights, 1),
+    "train.weight_decay": Case(weights, 0.5),
+    "train.max_grad_norm": Case(weights, 1e-6),
+    "train.logging_steps": Case(records, 2),
+    "train.eval_steps": Case(records, 1),
+    "train.save_steps": Case(records, 1),
+    "train.save_total_limit": Case(records, 1, ("train.save_steps=1",)),
+    "train.early_stopping_patience": f"{SFT_TRAINING}::"
+    "test_early_stopping_keeps_the_best_checkpoint_and_a_finished_run_takes_no_further_step",
+    "train.keep": f"{HERE}::test_keep_picks_the_step_that_becomes_the_model",
+    "train.resume_from_checkpoint": f"{SFT_TRAINING}::test_a_checkpoint_from_elsewhere_is_continued",
+    "train.extra": Case(weights, "{adam_beta1: 0.1}"),
+    "train.loss_weights.user_text": Case(scores, 3),
+    "train.loss_weights.machine_text": Case(scores, 3),
+    "train.loss_weights.codebooks": Case(scores, "[1, 3]"),
+    "evaluate.metrics": each(scores, f"{__name__}:one"),
+    "evaluate.max_rows": Case(scores, 1),
+    "evaluate.max_new_tokens": Case(scores, 1, methods=CHAT),
+    "evaluate.validation_rows": "methods/vlm/test_vlm_training.py::"
+    "test_a_frozen_tower_sees_each_image_once_and_a_full_cache_changes_nothing",
+    "gate.metric": Case(verdict, "token_accuracy"),
+    **dict.fromkeys(["gate.tolerance", "gate.min_gain", "gate.floors", "gate.approval"], GATE),
+    "gate.confidence": "evaluation/test_gate.py::test_a_lower_confidence_refuses_on_weaker_evidence",
+    **dict.fromkeys(["hub.repo_id", "hub.merge", "hub.checkpoints"], HUB),
+    "hub.private": f"{HERE}::test_the_repository_is_made_private_or_public",
+    "hub.token_block": Case(subprocess_secrets, "hub"),
+    "wandb.project": Case(wandb_call, "colours"),
+    **{f"wandb.{key}": Case(wandb_call, "offline", WANDB) for key in ("entity", "group", "name", "tags", "mode")},
+    "wandb.key_block": Case(subprocess_secrets, "wandb"),
+    "compute.processes": Case(command, 2, ("compute.env.ACCELERATE_USE_CPU=true",)),
+    "compute.strategy": "tasks/test_devices.py::test_fsdp_shards_training_and_not_scoring",
+    "compute.machines": "tasks/test_machines.py::test_two_machines_on_loopback_end_at_the_weights_of_one",
+    "compute.main_address": Case(command, "127.0.0.2", ("compute.machines=2", "compute.main_address=127.0.0.1")),
+    "compute.accelerate_config": "tasks/test_devices.py::test_the_users_accelerate_config_is_followed",
+    "compute.micro_batch_tokens": Case(passes, 1),
+    "compute.activation_checkpointing": each(passes, True),
+    "compute.share_prefixes": each(passes, False),
+    "compute.fused_kernels": Case(loading_on_a_gpu, True),
+    "compute.env": Case(command, "{COLOUR: blue}"),
+}
+# Keys that a method accepts and has no use for.
+IDLE = {f"{method} compute.share_prefixes" for method in ("mlm", "speech", "vlm")}
+
+
+def keys_of(settings, prefix=""):
+    for name, field in fields_of(settings).items():
+        section = section_of(field)
+        yield from keys_of(section, f"{prefix}{name}.") if section else [prefix + name]
+
+
+KEYS = {method: list(keys_of(settings)) for method, settings in RECIPES.items()}
+
+
+def cases():
+    for method, keys in KEYS.items():
+        for key in keys:
+            own, shared = PROOFS.get(f"{method} {key}"), PROOFS.get(key)
+            first = "sft" if key in KEYS["sft"] else method
+            if isinstance(own or shared, Case) and (own or method in (shared.methods or [first])):
+                marks = [pytest.mark.xfail(strict=True, raises=AssertionError)] if f"{method} {key}" in IDLE else []
+                yield pytest.param(method, key, own or shared, id=f"{method} {key}", marks=marks)
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    """A recipe for each method, as METHOD/recipe.yaml, beside the files that the cases name."""
+    root = tmp_path_factory.mktemp("settings")
+    llama = tiny.save_model(root / "llama", num_hidden_layers=1, hidden_size=16)
+    tokenizer = tiny.make_tokenizer(None, mask_token="[MASK]", pad_token="<pad>")
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    transformers.BertForMaskedLM(transformers.BertConfig(vocab_size=len(tokenizer), **sizes)).save_pretrained(
+        root / "bert"
+    )
+    tokenizer.save_pretrained(root / "bert")
+    models = {"mlm": root / "bert", "vlm": tiny_vlm.tiny_vlm("smol", root)}
+    for method in RECIPES:
+        (root / method).mkdir()
+    colours = tiny.colour_rows(30)
+    data = {
+        "sft": colours,
+        "dpo": [{"prompt": row["prompt"], "chosen": row["completion"], "rejected": "No."} for row in colours],
+        "mlm": [{"text": row["prompt"]} for row in colours],
+        "vlm": tiny_vlm.picture_rows(root / "vlm", 12),
+        "speech": [speech.prepared_row(root / "speech", number, frames=10) for number in range(12)],
+    }
+    for method, own in ((method, root / method) for method in RECIPES):
+        values = {
+            "method": method,
+            "output_dir": "runs",
+            "model": {"name": str(models.get(method, llama)), "dtype": "float32"},
+            "lora": {"enabled": True},
+            "data": {"train": "rows.jsonl", "validation_fraction": 0.2 * (method == "sft"), "test_fraction": 0.3},
+            "train": {"batch_size": 4, "max_steps": 2, "learning_rate": 0.01},
+            "evaluate": {"max_rows": 3} | ({"max_new_tokens": 3} if method in CHAT else {}),
+        }
+        values["data"] |= {"speech": {"codec": None, "codebook_size": 16}, "vlm": {"max_pixels": 96**2}}.get(method, {})
+        (own / "recipe.yaml").write_text(yaml.safe_dump(values))
+        tiny.write_rows(own / "rows.jsonl", data[method])
+        other = transformers.AutoTokenizer.from_pretrained(values["model"]["name"])
+        other.add_tokens(["zebra"])
+        other.save_pretrained(own / "other-tokenizer")
+        if method in CHAT:
+            template = (Path(values["model"]["name"]) / "chat_template.jinja").read_text()
+            (own / "other.jinja").write_text(f"Hello {template}")
+    tiny.save_model(root / "sft" / "other-llama", num_hidden_layers=1, hidden_size=16, seed=1)
+    tiny.write_rows(root / "sft" / "other.jsonl", tiny.colour_rows(12, first=100))
+    tiny.write_rows(root / "speech" / "call.jsonl", [speech.recording(root / "speech", seconds=1.6)])
+    speech.save_mimi(root / "speech" / "mimi")
+    return root
+
+
+@pytest.fixture
+def recipe(folder, monkeypatch):
+    # The Trainer collects garbage as it starts, which would take most of this file's time.
+    monkeypatch.setattr("gc.collect", lambda *generation: 0)
+
+    def load(method, *overrides):
+        monkeypatch.chdir(folder / method)
+        return load_recipe("recipe.yaml", overrides)
+
+    return load
+
+
+@pytest.fixture(scope="module")
+def baselines():
+    return {}
+
+
+@pytest.mark.parametrize(("method", "key", "case"), list(cases()))
+def test_changing_the_setting_changes_the_result(recipe, baselines, method, key, case):
+    unchanged = (method, case.observe, case.given)
+    if unchanged not in baselines:
+        seen = case.observe(recipe(method, *case.given))
+        is_new = all(observe is not case.observe for _, observe, _ in baselines)
+        if is_new and case.observe(recipe(method, *case.given)) != seen:
+            pytest.fail("It differs from run to run, so a difference would prove nothing.")
+        baselines[unchanged] = seen
+    assert case.observe(recipe(method, *case.given, f"{key}={case.value}")) != baselines[unchanged]
+
+
+def test_every_key_has_a_case_or_names_a_test_that_exists():
+    unproven = [(method, key) for method in KEYS for key in KEYS[method] if not {key, f"{method} {key}"} & set(PROOFS)]
+    assert unproven == []
+    assert set(PROOFS) - {name for method in KEYS for key in KEYS[method] for name in (key, f"{method} {key}")} == set()
+    for proof in PROOFS.values():
+        if isinstance(proof, str):
+            file, _, name = proof.partition("::")
+            assert re.search(rf"^def {name}\(", (TESTS / file).read_text(encoding="utf-8"), re.MULTILINE), proof
+
+
+def test_the_method_picks_the_trainer(recipe):
+    assert len({load_method(recipe(method).method).trainer for method in RECIPES}) == len(RECIPES)
+
+
+def test_keep_picks_the_step_that_becomes_the_model(recipe):
+    # Gradient ascent, so that each step is worse than the one before.
+    worsening = ("train.eval_steps=1", "train.optim_args={maximize: true}")
+    kept = [trained(recipe("sft", *worsening, f"train.keep={keep}"))[1].kept_step for keep in ("best", "last")]
+    assert kept == [1, 2]
+
+
+def test_a_models_own_code_runs_only_when_it_is_trusted(recipe, folder, tmp_path, monkeypatch):
+    monkeypatch.setattr(transformers.dynamic_module_utils, "HF_MODULES_CACHE", str(tmp_path / "modules"))
+    monkeypatch.syspath_prepend(tmp_path / "modules")
+    own = shutil.copytree(folder / "llama", tmp_path / "own")
+    (own / "mine.py").write_text("from transformers import LlamaForCausalLM\nclass Mine(LlamaForCausalLM): pass\n")
+    config = json.loads((own / "config.json").read_text()) | {"auto_map": {"AutoModelForCausalLM": "mine.Mine"}}
+    (own / "config.json").write_text(json.dumps(config))
+    # Loading registers the class for every Llama.
+    monkeypatch.setattr(transformers.AutoModelForCausalLM._model_mapping, "_extra_content", {})
+    built = [model(recipe("sft", f"model.name={own}", f"model.trust_remote_code={trust}")) for trust in (False, True)]
+    assert [text.partition("(")[0] for text, *_ in built] == ["LlamaForCausalLM", "Mine"]
+
+
+def test_the_revision_picks_the_commit(recipe, folder, hub):
+    first = hub.seed("maker/tiny", folder / "llama").branches["main"][-1].sha
+    second = hub.seed("maker/tiny", {"notes.txt": b"newer"}).branches["main"][-1].sha
+    starts = [resolve_start(recipe("sft", "model.name=maker/tiny", f"model.revision={at}")) for at in (first, "null")]
+    assert [start.base.commit for start in starts] == [first, second]
+
+
+@pytest.mark.parametrize("private", [True, False])
+def test_the_repository_is_made_private_or_public(recipe, folder, hub, private):
+    settings = recipe("sft", "hub.repo_id=colours", f"hub.private={private}").hub
+    push_model(folder / "llama", "A card.", settings, "0123456789", None)
+    assert hub.repos["tester/colours"].private == private
