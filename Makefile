@@ -3,13 +3,15 @@ VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
 INSTALLED := $(VENV)/.installed
 
-.PHONY: install demo test lint
+.PHONY: install demo test lint bench
 
 install: $(INSTALLED)
 
 $(INSTALLED): pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --quiet --editable ".[dev]"
+	$(BIN)/python -m pip install --quiet --no-compile --editable ".[dev]"
+	@# On every core, where pip takes one. Some packages ship files for a newer Python, which do not compile.
+	$(BIN)/python -m compileall -qq -j 0 -x "/tests?/" $(VENV)/lib || true
 	touch $@
 
 demo: $(INSTALLED)
@@ -17,6 +19,10 @@ demo: $(INSTALLED)
 
 test: $(INSTALLED)
 	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile
+
+# For example: make bench ARGS="--data rows.jsonl"
+bench: $(INSTALLED)
+	$(BIN)/python benchmarks/speed.py $(ARGS)
 
 # The checkout is the package, so mypy reads it through a link that has the package's name.
 lint: $(INSTALLED)

@@ -35,3 +35,13 @@ class BadRow(Exception):
 
 class UnusableRow(BadRow):
     """A well-formed row with nothing to learn from, such as an overlong prompt. It is dropped, and is no bad row."""
+
+
+class NewerFormat(UserError):
+    """A stored file is not damaged, and must be left as it is."""
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """PyTorch's allocators, cuBLAS and NCCL each say it in their own words."""
+    signs = ("out of memory", "allocate memory", "alloc_failed")
+    return isinstance(error, MemoryError) or any(sign in str(error).lower() for sign in signs)

@@ -63,7 +63,7 @@ def plan(count: int, rng: random.Random) -> list[Kill]:
     requests = [rng.choice(["preupload", "lfs_put"]), rng.choice(["commit", "create_tag"])]
     for moment in ending:
         kills.append(
-            Kill(moment, rng.choice(["trainer", "launcher", "flow"]), rng.uniform(0, 10))
+            Kill(moment, rng.choice(["trainer", "launcher", "flow"]), rng.uniform(0, 0.1))
             if moment == "scoring"
             else Kill(moment, "flow", request=requests.pop(0))
         )
@@ -139,12 +139,10 @@ class Trial:
         if kill.moment == "push":
             earlier = self.hub.requests.count(kill.request)
             return lambda: self.hub.requests.count(kill.request) > earlier
-        if kill.moment in ("starting", "scoring"):
-            file = "train.log" if kill.moment == "starting" else "training.json"
-            return lambda: (
-                bool(self._files(file))
-                and self._step_of_trainers() == {"starting": "train"}.get(kill.moment, "evaluate")
-            )
+        if kill.moment == "starting":
+            return lambda: time.sleep(0.2) or bool(self._files("train.log") and self._processes("trainer"))
+        if kill.moment == "scoring":
+            return lambda: bool(self._files("training.json"))
         # A checkpoint that this attempt wrote, so that the trainer is past its start.
         wanted = max(kill.step, self._newest_checkpoint() + 1)
         return lambda: self._newest_checkpoint() >= wanted
@@ -156,12 +154,6 @@ class Trial:
         with suppress(FileNotFoundError):
             return list((self.folder / "runs" / self.name).glob(f"[!.]*/{pattern}"))
         return []
-
-    def _step_of_trainers(self) -> str | None:
-        time.sleep(0.2)
-        with suppress(IndexError, OSError, psutil.Error):
-            return json.loads((Path(self._processes("trainer")[0].cmdline()[-1]) / "job.json").read_bytes())["step"]
-        return None
 
     def _processes(self, role: str | None = None) -> list[psutil.Process]:
         """Found by a mark in their environment, which an orphan keeps."""
@@ -212,6 +204,7 @@ def compare(folder: Path, kills: list[Kill]) -> dict[str, Any]:
         "method": calm["method"],
         "kills": dict(Counter(f"{kill.victim} at {kill.moment}" for kill in kills)),
         "torn_saves": torn,
+        "resumed": bool(struck["resumed_from_step"]),
         "same_weights": weights[0] == weights[1] and lasts[0] == lasts[1],
         "same_metrics": calm["metrics"] == struck["metrics"] and losses[0] == losses[1],
         "published_once": repo.files().get(name) == weights[0]

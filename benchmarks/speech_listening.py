@@ -102,7 +102,7 @@ def main() -> None:
     test = write_split(folder, "test", 160, TEST_VOICES)
     data = {"train": folder / "train.jsonl", "test": folder / "test.jsonl", "codec": None, "codebook_size": 32}
     train = {"max_steps": arguments.steps, "learning_rate": 2e-3, "warmup_steps": 30, "logging_steps": 20}
-    settings = {"name": "listening", "output_dir": folder / "runs", "model": {"name": "tiny"}}
+    settings = {"name": "listening", "output_dir": folder / "runs", "model": {"name": "from-scratch"}}
     result = speech_flow(SpeechRecipe.model_validate(settings | {"data": data, "train": train}))
 
     files, references = [folder / row["user_audio_path"] for row in test], [row["answer"] for row in test]

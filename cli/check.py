@@ -13,6 +13,7 @@ from ..methods.data_key import data_files, prepared_folder
 from ..methods.jobs import Job
 from ..recipes import load_recipe
 from ..store.records import Progress, RowText
+from ..store.wording import duration
 from .terminal import log_plainly, print_json, quiet_libraries
 
 if TYPE_CHECKING:
@@ -38,7 +39,7 @@ def command(arguments: Namespace) -> None:
     load_metrics(recipe.evaluate.metrics)
     from ..models.sources import resolve_start, settle
 
-    start = resolve_start(recipe, weights=False)
+    start = resolve_start(recipe, weights=arguments.time)
     recipe = settle(recipe, start)
     from ..methods import encoding
     from ..methods.steps import prepare
@@ -50,6 +51,10 @@ def command(arguments: Namespace) -> None:
     from ..methods.forecast import forecast
 
     plan = forecast(recipe, start, data)
+    if arguments.time:
+        from ..methods.trial import predict_seconds
+
+        plan.train_seconds = round(predict_seconds(recipe, start, data, plan, _Silence()), 1)
     method = encoding(recipe.method)
     encoder = method.encoder(recipe, method.load_processor(data.processor, recipe))
     samples = [encoder.show(record) for record in data.first_records(arguments.show)]
@@ -83,6 +88,8 @@ def _print(data: PreparedData, plan: "Forecast", samples: list[RowText], warning
         "Memory": f"about {plan.peak_memory_bytes / 1e9:.1f} GB of {plan.available_memory_bytes / 1e9:.1f} GB "
         f"({plan.device})",
     }
+    if plan.train_seconds is not None:
+        facts["Time"] = f"about {duration(plan.train_seconds)} of steps on one device, without validation and scoring"
     if summary.truncated or summary.dropped:
         facts["Listed in"] = str(data.folder / DROPPED)
     for name, fact in facts.items():

@@ -44,11 +44,7 @@ def flow_main(method: str) -> NoReturn:
 def retrain_main() -> NoReturn:
     """The command line of `python flows/retrain_flow.py`."""
     parser = argparse.ArgumentParser(description="Train a recipe of any method if its data or settings are new.")
-    _recipe_and_overrides(parser)
-    parser.add_argument(
-        "--start-from", choices=("base", "release"), default="base", help="the recipe's model, or the current release"
-    )
-    _json(parser)
+    _retrain(parser)
     _execute("retrain", parser.parse_intermixed_args())
 
 
@@ -118,9 +114,18 @@ def _recipe_and_overrides(parser: argparse.ArgumentParser) -> None:
     _overrides(parser)
 
 
+def _retrain(parser: argparse.ArgumentParser) -> None:
+    _recipe_and_overrides(parser)
+    parser.add_argument(
+        "--start-from", choices=("base", "release"), default="base", help="the recipe's model, or the current release"
+    )
+    _json(parser)
+
+
 def _check(parser: argparse.ArgumentParser) -> None:
     _recipe_and_overrides(parser)
     parser.add_argument("--show", type=_count, default=2, metavar="N", help="show the first N kept rows (default: 2)")
+    parser.add_argument("--time", action="store_true", help="load the model and time a few steps, to predict the rest")
     _json(parser)
 
 
@@ -180,6 +185,7 @@ COMMANDS: dict[str, tuple[Callable[[argparse.ArgumentParser], Any], str]] = {
     "rows": (_rows, "print a data file as it is read, as JSON Lines"),
     "check": (_check, "show what a recipe would train on, and what it would take"),
     "run": (_run, "train, evaluate and release; running again resumes or reuses"),
+    "retrain": (_retrain, "run if the data or settings are new, and clear up after older runs"),
     "predict": (_predict, "try a trained model"),
     "export": (_export, "merge an adapter into its base model"),
     "runs": (_runs, "list runs, or compare them"),

@@ -1,4 +1,4 @@
-"""The command line of `python flows/retrain_flow.py`."""
+"""`tuneyard retrain`, and `python flows/retrain_flow.py`."""
 
 from argparse import Namespace
 

@@ -54,10 +54,10 @@ def pick_split(splits: Sequence[str], wanted: str, where: str, mend: str) -> str
 def _explained(error: Exception, where: str) -> TuneyardError:
     from huggingface_hub import errors
 
-    causes: list[BaseException] = [error]
-    while causes[-1].__cause__:
-        causes.append(causes[-1].__cause__)
-    for cause in causes:
+    from ..store.hub import causes, is_broken_download
+
+    chain = list(causes(error))
+    for cause in chain:
         if isinstance(cause, errors.GatedRepoError):
             return UserError(f"{where} is gated. Ask for access on its Hub page, and set HF_TOKEN.")
         if isinstance(cause, errors.RepositoryNotFoundError | errors.HFValidationError):
@@ -74,10 +74,10 @@ def _explained(error: Exception, where: str) -> TuneyardError:
             return UserError(
                 f"{where} is not a file or folder here, and the Hub refused it ({status}). Check the name."
             )
-        if status or isinstance(cause, errors.HTTPError | ConnectionError | TimeoutError | errors.XetDownloadError):
+        if status or isinstance(cause, errors.HTTPError | ConnectionError | TimeoutError) or is_broken_download(cause):
             return TransientError(
                 f"{where} is not a file or folder here, and the Hub cannot be reached "
                 f"({status or type(cause).__name__}). Check the name and the network."
             )
-    reason = " ".join(str(causes[-1]).partition("Example of usage")[0].split()).rstrip(".")
+    reason = " ".join(str(chain[-1]).partition("Example of usage")[0].split()).rstrip(".")
     return UserError(f"{where} cannot be loaded: {reason}. The form is owner/name[@revision][:config][:split].")

@@ -13,6 +13,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import httpx
+import psutil
 from prefect.settings import (
     PREFECT_API_URL,
     PREFECT_UI_URL,
@@ -29,6 +30,7 @@ logger = logging.getLogger(__name__)
 HOST = "127.0.0.1"
 _SECONDS_TO_START = 300
 _SECONDS_TO_STOP = 20
+_SECONDS_TO_SAVE = 30
 
 
 @contextmanager
@@ -63,8 +65,34 @@ def local_server(port: int) -> Iterator[None]:
 def work(pool: str) -> None:
     """Run the pool's flow runs until Ctrl-C."""
     # Someone is watching for the run to start.
-    with temporary_settings(set_defaults={PREFECT_WORKER_QUERY_SECONDS: 2}):
-        asyncio.run(ProcessWorker(work_pool_name=pool).start(printer=logger.debug))
+    with temporary_settings(set_defaults={PREFECT_WORKER_QUERY_SECONDS: 2}), suppress(asyncio.CancelledError):
+        asyncio.run(_work(pool))
+
+
+async def _work(pool: str) -> None:
+    others = set(psutil.Process().children())
+    worker = asyncio.ensure_future(ProcessWorker(work_pool_name=pool).start(printer=logger.debug))
+
+    def stop() -> None:
+        # The worker would kill its runs outright. It is held up meanwhile, so it starts none of them again.
+        _let_save(set(psutil.Process().children()) - others)
+        worker.cancel()
+
+    asyncio.get_running_loop().add_signal_handler(signal.SIGINT, stop)
+    await worker
+
+
+def _let_save(runs: set[psutil.Process]) -> None:
+    deadline = time.monotonic() + _SECONDS_TO_SAVE
+    if runs:
+        logger.info("Stopping the runs that are under way. They go on when you start this command again.")
+    for run in runs:
+        with suppress(psutil.NoSuchProcess):
+            run.terminate()
+    for run in runs:
+        with suppress(psutil.NoSuchProcess):
+            while run.status() != psutil.STATUS_ZOMBIE and time.monotonic() < deadline:
+                time.sleep(0.1)
 
 
 def stop_as_on_ctrl_c() -> None:

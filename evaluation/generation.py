@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from ..data.chat_tokens import decode
+from ..models.adapters import without_adapter
 from ..models.trie import common_length
 
 _MAX_ROWS = {"cpu": 64}
@@ -45,7 +46,7 @@ def generate(
     prefix_cache = None
     if shared:
         prefix = torch.tensor([prompts[0][:shared]], device=model.device)
-        prefix_cache = _backbone(model)(input_ids=prefix, use_cache=True).cache
+        prefix_cache = without_adapter(model).base_model(input_ids=prefix, use_cache=True).cache
     answers: dict[int, Answer] = {}
     for batch in prompt_batches(prompts, max_new_tokens, shared, budget, tokenizer.model_max_length, model.device.type):
         inputs = _pad([prompts[index] for index in batch], shared, model.device)
@@ -69,10 +70,6 @@ def generate_batch(model: Any, tokenizer: Any, inputs: dict[str, Any], max_new_t
         end = next((at for at, token in enumerate(ids) if token in stops), len(ids))
         answers.append(Answer(decode(tokenizer, ids[:end]), stopped=end < len(ids), tokens=end))
     return answers
-
-
-def _backbone(model: Any) -> Any:
-    return (model.get_base_model() if hasattr(model, "get_base_model") else model).base_model
 
 
 def _has_window(model: Any) -> bool:

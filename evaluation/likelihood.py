@@ -9,6 +9,7 @@ from accelerate.utils import send_to_device
 from trl.trainer.utils import add_fused_lm_head
 
 from ..data.chat_tokens import TokenSequence
+from ..models.adapters import without_adapter
 from ..models.micro_batches import cut, pad_sequences, sequence_piece
 from ..models.sharing import Sharing, share_prefixes
 from ..recipes import Recipe
@@ -24,9 +25,7 @@ class Likelihood:
 
 def prepare_for_scoring(model: Any, recipe: Recipe, obstacle: str | None = None) -> Sharing:
     """Give a model the head and the prefix sharing that a trainer would give it."""
-    add_fused_lm_head(
-        model.get_base_model() if hasattr(model, "get_base_model") else model, outputs=("log_probs", "is_top1")
-    )
+    add_fused_lm_head(without_adapter(model), outputs=("log_probs", "is_top1"))
     return share_prefixes(model, recipe.compute.share_prefixes, obstacle)
 
 

@@ -56,6 +56,11 @@ def first_attempt() -> bool:
     return run is None or run.run_count <= 1
 
 
+def started_by_schedule() -> bool:
+    run = _flow_run()
+    return run is not None and run.auto_scheduled
+
+
 def _flow_run() -> FlowRun | None:
     context = FlowRunContext.get()
     return context.flow_run if context else None

@@ -15,8 +15,9 @@ from ..recipes.loading import RECIPES
 from ..store.records import RunResult, StartingModel
 from ..store.registry import deciding_releases
 from ..store.runs import Lineage
+from ..tasks.events import announce_verdict
 from ..tasks.inputs import preflight, prepare_data, resolve_model
-from ..tasks.judging import evaluate, gate
+from ..tasks.judging import evaluate, gate, release_changed
 from ..tasks.publishing import publish, report
 from ..tasks.releasing import release
 from ..tasks.reporting import flushed_afterwards, log_through_prefect, quiet_tracebacks
@@ -44,11 +45,16 @@ def train_and_release(
     run = find_or_start_run(recipe, start, data, fresh, lineage)
     with run.locked(), flushed_afterwards():
         trained = train(recipe, run, start, data)
+        evaluation = evaluate(recipe, run, start, data)
         with deciding_releases(run.line):
-            evaluation = evaluate(recipe, run, start, data)
+            if release_changed(run, evaluation):
+                evaluation = evaluate(recipe, run, start, data)
             verdict = gate(recipe, run, evaluation)
             result = release(recipe, run, trained, evaluation, verdict)
-            result = publish(recipe, run, result)
+            try:
+                result = publish(recipe, run, result)
+            finally:
+                announce_verdict(run, result)
             return report(recipe, run, result)
 
 

@@ -2,15 +2,14 @@
 
 from typing import Any, Literal, cast
 
-from prefect.context import FlowRunContext
 from prefect.states import Completed
 
 from tuneyard.errors import UserError
-from tuneyard.flows.parameters import flow_recipe
+from tuneyard.flows.parameters import first_attempt, flow_recipe, started_by_schedule
 from tuneyard.flows.pipeline import pipeline_flow, starting_point, train_and_release
 from tuneyard.store.files import is_locked, locked
 from tuneyard.store.records import RunResult
-from tuneyard.store.runs import line_folder
+from tuneyard.tasks.inputs import writable_line
 from tuneyard.tasks.retraining import continue_release, prune
 
 
@@ -28,14 +27,14 @@ def retrain_flow(
     if start_from not in ("base", "release"):
         raise UserError(f'start_from is "{start_from}". Choose base or release.')
     settings = flow_recipe(recipe, overrides, None)
-    lock, context = line_folder(settings) / ".retrain.lock", FlowRunContext.get()
-    if context and context.flow_run and context.flow_run.auto_scheduled and is_locked(lock):
+    lock = writable_line(settings) / ".retrain.lock"
+    if started_by_schedule() and first_attempt() and is_locked(lock):
         # Waiting, runs would pile up behind a long one, each with a worker's slot.
         return cast(
             RunResult, Completed(name="Skipped", message=f"An earlier run of {settings.line} is still at work.")
         )
-    settings, start, files = starting_point(settings)
     with locked(lock, settings.line):
+        settings, start, files = starting_point(settings)
         lineage = None
         if start_from == "release":
             onward = continue_release(settings, start, files)

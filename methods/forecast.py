@@ -4,6 +4,7 @@ import warnings
 from itertools import islice
 
 import torch
+from pydantic import Field
 
 from ..data.prepared import PreparedData
 from ..models.adapters import count_parameters
@@ -32,6 +33,8 @@ class Forecast(Record):
     peak_memory_bytes: int  # an estimate, for one process
     available_memory_bytes: int
     shared_fraction: float  # the share of tokens that prefix sharing saves
+    train_seconds: float | None = None  # predicted from a trial, where one was made
+    step_tokens: list[int] = Field(exclude=True)  # those computed in each of the first steps
 
 
 def forecast(recipe: Recipe, start: StartingModel, data: PreparedData) -> Forecast:
@@ -49,11 +52,13 @@ def forecast(recipe: Recipe, start: StartingModel, data: PreparedData) -> Foreca
         sequences = [sequence for piece in batch for sequence in piece.sequences]
         return count_nodes(sequences) if shares else len(sequences) * max(map(len, sequences))
 
-    tokens, sizes = 0, []
-    for step in islice(StepLoader(data.split("train"), recipe.train.batch_size, recipe.seed), _STEPS_SAMPLED):
+    tokens, largest, steps = 0, data.summary.lengths["max"], []
+    for step in islice(StepLoader(data.split("train"), recipe), _STEPS_SAMPLED):
         pieces = [piece for record in step for piece in method.pieces(record)]
         tokens += sum(len(sequence) for piece in pieces for sequence in piece.sequences)
-        sizes += map(computed, cut(pieces, plan.micro_batch_tokens, lambda length: shares))
+        sizes = [computed(batch) for batch in cut(pieces, plan.micro_batch_tokens, lambda length: shares)]
+        largest = max(largest, *sizes)
+        steps.append(sum(sizes))
     trainable, total = count_parameters(model)
     return Forecast(
         steps=total_steps(recipe.train, data.summary.rows.train),
@@ -62,7 +67,8 @@ def forecast(recipe: Recipe, start: StartingModel, data: PreparedData) -> Foreca
         device=current_device().type,
         micro_batch_tokens=plan.micro_batch_tokens,
         activation_checkpointing=plan.activation_checkpointing,
-        peak_memory_bytes=cost.peak(max(*sizes, data.summary.lengths["max"]), plan.activation_checkpointing),
+        peak_memory_bytes=cost.peak(largest, plan.activation_checkpointing),
         available_memory_bytes=memory_bytes(current_device()),
-        shared_fraction=max(0.0, 1 - sum(sizes) / tokens),
+        shared_fraction=max(0.0, 1 - sum(steps) / tokens),
+        step_tokens=steps,
     )

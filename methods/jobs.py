@@ -7,7 +7,9 @@ from pydantic import Field
 
 from ..data.prepared import PreparedData
 from ..data.sources import DataFile
+from ..store.files import value_hash
 from ..store.records import Progress, Record, StartingModel
+from ..store.runs import Run
 
 JOB = "job.json"  # written by the flow
 STOP = "stop"  # made by the flow to ask for a save and a stop
@@ -19,8 +21,13 @@ PARENT = "TUNEYARD_PARENT_PID"  # the variable that names the process which the 
 
 class ScoredModel(Record):
     label: str
-    key: str  # names its file under scores/
+    key: str | None  # names its file under scores/; None while it is still being trained
     run_dir: Path | None = None  # the run whose model it is; None for the starting model
+
+
+def trained_key(before: str, run: Run) -> str:
+    """The key of a run's scores on the questions that the starting model, with the key `before`, was asked."""
+    return value_hash(before, run.finished_training().model_hash)
 
 
 class Job(Record):
@@ -35,6 +42,8 @@ class Job(Record):
     before: str | None = None  # the key of the starting model's scores
     processes: int = 1
     out_of_memory: int = 0  # how often this step has run out of it
+    # Done by the same processes once this job is, which saves their imports. If it fails, this job has still succeeded.
+    then: "Job | None" = None
 
 
 class Event(Record):

@@ -15,7 +15,7 @@ from pathlib import Path
 
 import psutil
 
-from ..errors import OutOfMemory, TransientError, TuneyardError
+from ..errors import OutOfMemory, TransientError, TuneyardError, is_out_of_memory
 from ..store.files import write_text
 from ..store.records import Progress
 from . import encoding, load_method
@@ -60,7 +60,13 @@ def main(folder: Path) -> int:
         processes = int(os.environ.get("WORLD_SIZE", 1))
         if processes != job.processes:
             raise TuneyardError(f"{job.processes} processes were asked for, but the launcher started {processes}.")
+        _import_libraries(job)
         _run(job, channel)
+        if rank == 0:
+            write_text(folder / DONE, "")
+        if job.then:
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+            _run(job.then, channel)
     except Exception as error:
         explained = _explain(error)
         if not isinstance(error, TuneyardError) or error.__cause__:
@@ -69,31 +75,32 @@ def main(folder: Path) -> int:
         failure = Failure(kind=type(explained).__name__, message=str(explained))
         write_text(folder / f"failure-{rank}.json", failure.model_dump_json())
         return 1
-    if rank == 0:
-        write_text(folder / DONE, "")
     return 0
 
 
 def _run(job: Job, channel: Channel) -> None:
-    # The libraries make millions of objects as they load, and the collector would go through them again and again.
+    import_module(f".steps.{job.step}", __package__).run(job, channel)
+
+
+def _import_libraries(job: Job) -> None:
+    """They make millions of objects as they load, and the collector would go through those again and again."""
     gc.disable()
-    step = import_module(f".steps.{job.step}", __package__)
+    import_module(f".steps.{job.step}", __package__)
     (encoding if job.step == "prepare" else load_method)(job.recipe["method"])
     gc.freeze()
     gc.enable()
-    step.run(job, channel)
 
 
 def _explain(error: Exception) -> TuneyardError:
     if isinstance(error, TuneyardError):
         return error
     text = (str(error).strip().splitlines() or [""])[0]
-    if isinstance(error, MemoryError) or "out of memory" in text.lower() or "can't allocate memory" in text:
+    if is_out_of_memory(error):
         return OutOfMemory("It ran out of memory.")
     full = getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT)
     if full or "No space left" in text or "file write failed" in text or "unexpected pos" in text:
         return TuneyardError("The disk is full. Free some space and run again; the last whole checkpoint is kept.")
-    lost_peer = any(word in text for word in ("NCCL", "gloo", "Connection", "CUDA error"))
+    lost_peer = any(word in text for word in ("NCCL", "gloo", "Connection", "CUDA error")) and "assert" not in text
     if isinstance(error, ConnectionError | TimeoutError) or lost_peer:
         return TransientError(f"{type(error).__name__}: {text}")
     return TuneyardError(f"{type(error).__name__}: {text}")

@@ -74,12 +74,18 @@ def load_adapter(model: Any, folder: Path, trainable: bool = False, dropout: flo
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("error", "Found missing adapter keys")
-            return PeftModel.from_pretrained(model, folder, config=config, is_trainable=trainable)
+            # Left to itself, PEFT reads the file onto the first GPU, in every process.
+            return PeftModel.from_pretrained(model, folder, config=config, is_trainable=trainable, torch_device="cpu")
     except torch.OutOfMemoryError:
         raise
     except (RuntimeError, ValueError, OSError, UserWarning) as error:
         cause = " ".join(str(error).split())[:240]
         raise UserError(f"The adapter in {folder} does not fit the model: {cause} Name its own base model.") from error
+
+
+def without_adapter(model: Any) -> Any:
+    """The transformers model inside PEFT's wrapper. Its layers keep their adapters."""
+    return model.get_base_model() if hasattr(model, "get_base_model") else model
 
 
 def name_the_base(folder: Path, base: ModelSource) -> None:

@@ -2,8 +2,11 @@
 
 import os
 import platform
+import resource
+import sys
 from datetime import timedelta
 from pathlib import Path
+from typing import Any
 
 import psutil
 import torch
@@ -56,3 +59,15 @@ def memory_bytes(device: torch.device) -> int:
         if file.exists() and (text := file.read_text().strip()).isdecimal():
             limits.append(int(text))
     return min(limits) // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+
+
+def peak_memory_bytes(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.max_memory_reserved(device)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def computes_exactly(model: Any) -> bool:
+    """Whether two ways to the same result should agree to float32's rounding."""
+    rounded = getattr(model, "is_quantized", False) or torch.is_autocast_enabled(model.device.type)
+    return model.dtype == torch.float32 and not rounded

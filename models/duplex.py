@@ -3,7 +3,7 @@
 import copy
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import torch
@@ -145,6 +145,8 @@ class DuplexModel(PreTrainedModel):
     config_class = DuplexConfig
     main_input_name = "input_values"
     supports_gradient_checkpointing = True
+    # Only given a table does PEFT look into the language model, and train a new token's row in a tied head too.
+    _tied_weights_keys: ClassVar[dict[str, str]] = {}
     _supports_sdpa = _supports_flash_attn = _supports_flex_attn = _supports_attention_backend = True
 
     def __init__(self, config: DuplexConfig, language_model: Any = None) -> None:
@@ -260,8 +262,10 @@ class DuplexModel(PreTrainedModel):
     def _text_logits(self, hidden: Tensor) -> Tensor:
         """Cohere, Falcon-H1, Granite and Gemma 2 each change the head's product in their own forward."""
         config, logits = self.config.get_text_config(), self.get_output_embeddings()(hidden).float()
-        up = getattr(config, "logit_scale", None) or getattr(config, "lm_head_multiplier", None) or 1
-        if (scale := up / (getattr(config, "logits_scaling", None) or 1)) != 1:
+        ups = (getattr(config, name, None) for name in ("logit_scale", "lm_head_multiplier", "output_multiplier"))
+        up = next(filter(None, ups), 1)
+        down = (getattr(config, "logits_scaling", None) or 1) ** (-1 if config.model_type == "hyperclovax" else 1)
+        if (scale := up / down) != 1:
             logits = logits * scale
         cap = getattr(config, "final_logit_softcapping", None)
         return cap * torch.tanh(logits / cap) if cap else logits

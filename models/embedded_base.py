@@ -5,7 +5,6 @@ the base model, unless the folder holds a whole model too.
 """
 
 import json
-import os
 import shutil
 from pathlib import Path
 from typing import Any
@@ -14,6 +13,7 @@ import torch
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
+from ..store.files import link_or_copy
 from ..store.records import ModelSource
 
 _INDEX = "model.safetensors.index.json"
@@ -72,8 +72,5 @@ def _place(file: Path, target: Path, old_size: int, size: int, link: bool) -> No
                 tensors[name] = torch.cat([tensors[name], *[mean] * (size - old_size)])
             save_file(tensors, target, {"format": "pt"})
             return
-    try:
-        # The Hub cache never changes a file, so a link to it is safe and takes no space.
-        os.link(file, target) if link else shutil.copyfile(file, target)
-    except OSError:
-        shutil.copyfile(file, target)
+    # The Hub cache never changes a file, so a link to it is safe and takes no space.
+    (link_or_copy if link else shutil.copyfile)(file, target)

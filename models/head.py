@@ -1,6 +1,7 @@
 """The output head, run only on the hidden states that predict a label."""
 
 from collections.abc import Callable
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ from trl.trainer.utils import FusedCausalLMOutput
 
 from .products import is_plain_cpu, linear
 
-_TOKENS_AT_ONCE = 256
+_TOKENS_AT_ONCE, _TOKENS_IN_CACHE = 384, 8
 # What makes a model's logits more than a product. TRL's head knows each of them.
 _LOGIT_CHANGES = ("final_logit_softcapping", "logit_scale", "output_multiplier", "lm_head_multiplier", "logits_scaling")
 
@@ -59,17 +60,10 @@ class _FrozenHead(torch.autograd.Function):
     ) -> tuple[Tensor, ...]:
         parts, slopes = [], []
         for states, targets in zip(hidden.split(_TOKENS_AT_ONCE), labels.split(_TOKENS_AT_ONCE), strict=True):
-            logits = linear(states, weight, bias)  # (tokens, vocabulary)
-            mean = logits.mean(dim=1)
-            log_probs = torch.log_softmax(logits, dim=1, out=logits)
-            label_log_probs = log_probs.gather(1, targets[:, None])[:, 0]
-            is_top1 = label_log_probs >= log_probs.amax(dim=1)
-            # Below this, products of probabilities are denormal numbers, which a CPU handles very slowly.
-            probs = log_probs.clamp_(min=-60).exp()
-            log_sum_sq = 2 * torch.linalg.vector_norm(probs, dim=1).log()
-            parts.append((label_log_probs, -log_probs.mul_(probs).sum(dim=1), log_sum_sq, mean, is_top1))
+            values = linear(states, weight, bias, out=_work_space(len(weight))[: len(states)])  # (tokens, vocabulary)
+            parts += map(_to_probabilities, values.split(_TOKENS_IN_CACHE), targets.split(_TOKENS_IN_CACHE))
             if with_slope:
-                slopes.append(weight[targets] - linear(probs, weight.T))
+                slopes.append(weight[targets] - linear(values, weight.T))
         ctx.save_for_backward(torch.cat(slopes) if slopes else None)
         fields = tuple(torch.cat(field) for field in zip(*parts, strict=True))
         ctx.mark_non_differentiable(*fields[1:])
@@ -78,3 +72,21 @@ class _FrozenHead(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor, *unused: Tensor) -> tuple[Tensor | None, ...]:
         return gradient[:, None] * ctx.saved_tensors[0], None, None, None, None
+
+
+@lru_cache(maxsize=1)
+def _work_space(vocabulary: int) -> Tensor:
+    """Kept, since the system takes about as long to hand out this much fresh memory as the product does."""
+    with torch.inference_mode(False):
+        return torch.empty(_TOKENS_AT_ONCE, vocabulary, dtype=torch.float32, device="cpu")
+
+
+def _to_probabilities(logits: Tensor, labels: Tensor) -> tuple[Tensor, ...]:
+    """Overwrites the logits with their softmax, and returns TRL's per-token fields."""
+    mean, log_probs = logits.mean(dim=1), torch.log_softmax(logits, dim=1)
+    label_log_probs = log_probs.gather(1, labels[:, None])[:, 0]
+    is_top1 = label_log_probs >= log_probs.amax(dim=1)
+    # Below this, products of probabilities are denormal numbers, which a CPU handles very slowly.
+    probs = torch.exp(log_probs.clamp_(min=-40), out=logits)
+    log_sum_sq = 2 * torch.linalg.vector_norm(probs, dim=1).log()
+    return label_log_probs, -log_probs.mul_(probs).sum(dim=1), log_sum_sq, mean, is_top1

@@ -10,7 +10,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
 
 from ..data.chat_template import ChatTemplate
-from ..errors import UserError
+from ..errors import UserError, is_out_of_memory
 from ..recipes import Recipe
 from ..recipes.user_code import import_object
 from .devices import compute_dtype, current_device
@@ -70,10 +70,8 @@ def load_pretrained(model_class: Any, folder: Path, recipe: Recipe, unquantised:
             output_loading_info=True,
             **options,
         )
-    except torch.OutOfMemoryError:
-        raise
     except Exception as error:
-        if "allocate memory" in str(error):
+        if is_out_of_memory(error):
             raise
         if settings.attention and re.search("attention|attn", str(error), re.IGNORECASE):
             raise UserError(

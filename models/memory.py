@@ -67,9 +67,9 @@ def plan_memory(cost: Footprint, recipe: Recipe, longest_row: int) -> MemoryPlan
     tokens = compute.micro_batch_tokens
     if tokens == "auto":
         fitting = int(room / (cost.per_token_checkpointed if checkpointing else cost.per_token))
-        # A little over the longest row lets rows that share a long prompt run together.
-        enough = max(_ENOUGH_TOKENS.get(device.type, _ENOUGH_TOKENS_ELSEWHERE), 2 * longest_row)
-        tokens = max(1, min(fitting, enough))
+        enough = _ENOUGH_TOKENS.get(device.type, _ENOUGH_TOKENS_ELSEWHERE)
+        # Room past the longest row lets rows that share a long prompt run together.
+        tokens = max(1, min(fitting, max(enough, longest_row + enough // 2)))
     return MemoryPlan(tokens, checkpointing)
 
 

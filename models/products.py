@@ -31,8 +31,11 @@ def is_plain_cpu(tensor: Tensor) -> bool:
     return plain and tensor.is_cpu and tensor.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
 
 
-def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`inputs @ weight.T + bias` for matrices, without a gradient. `weight` may be a transposed view."""
+def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None, out: Tensor | None = None) -> Tensor:
+    """`inputs @ weight.T + bias` for matrices, without a gradient. `weight` may be a transposed view.
+
+    `out` is memory that the result may be put in.
+    """
     if _onednn_is_faster(inputs, weight) and is_plain_cpu(inputs) and inputs.numel():
         return torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
-    return torch.nn.functional.linear(inputs, weight, bias)
+    return torch.mm(inputs, weight.T, out=out) if bias is None else torch.addmm(bias, inputs, weight.T, out=out)

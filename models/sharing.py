@@ -17,6 +17,8 @@ from torch import Tensor
 
 from ..errors import UserError
 from . import tree_attention
+from .adapters import without_adapter
+from .devices import computes_exactly
 from .head import score_labels
 from .tree_attention import Tree, additive_mask
 from .trie import build_trie
@@ -29,11 +31,10 @@ _PER_TOKEN = ("log_probs", "entropy", "log_sum_sq_probs", "mean_logits", "is_top
 
 @dataclass
 class Sharing:
-    """Whether a model shares prefixes, and how many tokens it has been asked for and has computed."""
+    """Whether a model shares prefixes, and how many tokens it has computed."""
 
     obstacle: str | None  # why it does not
     max_length: int | None = None  # longer rows take the plain path
-    tokens: int = 0
     computed_tokens: int = 0
     last_tree: Tree | None = None
 
@@ -43,7 +44,7 @@ class Sharing:
 
 def share_prefixes(model: Any, setting: bool | Literal["auto"] = "auto", obstacle: str | None = None) -> Sharing:
     """Wrap the forward of a model that has TRL's fused head. The head runs on labels only, with sharing or without."""
-    model = model.get_base_model() if hasattr(model, "get_base_model") else model
+    model = without_adapter(model)
     config = model.config.get_text_config()
     sharing = Sharing("compute.share_prefixes is off" if setting is False else obstacle or config_obstacle(config))
     model.forward = types.MethodType(_shared_forward(model.forward, type(model).forward, sharing), model)
@@ -54,7 +55,7 @@ def share_prefixes(model: Any, setting: bool | Literal["auto"] = "auto", obstacl
         sharing.obstacle = _probe(model, sharing)
         if sharing.obstacle:
             config._attn_implementation = attention
-        sharing.tokens = sharing.computed_tokens = 0
+        sharing.computed_tokens = 0
     if sharing.obstacle and setting is True:
         raise UserError(f"compute.share_prefixes is true, but {sharing.obstacle}. Set it to auto.")
     return sharing
@@ -116,8 +117,7 @@ def _probe(model: Any, sharing: Sharing) -> str | None:
     sharing.max_length = min(limits, default=None)
     if config._attn_implementation == tree_attention.NAME and len(seen) != config.num_hidden_layers:
         return "not every layer of the model is attention that takes a tree of tokens"
-    exact = model.dtype == torch.float32 and not getattr(model, "is_quantized", False)
-    if not (shared - plain).abs().mean() <= (1e-4 if exact else 0.1):
+    if not (shared - plain).abs().mean() <= (1e-4 if computes_exactly(model) else 0.1):
         return "a probe gave other log-probabilities with it than without"
     return None
 
@@ -131,7 +131,6 @@ def _shared_forward(fused_forward: Callable[..., Any], signature: Any, sharing: 
         input_ids, labels = inputs["input_ids"], inputs.pop("labels")[:, 1:]  # (rows, length), (rows, length - 1)
         present = inputs.get("attention_mask", torch.ones_like(input_ids)).bool()
         labelled = labels != IGNORED
-        sharing.tokens += int(present.sum())
         only_text = not any(
             isinstance(value, Tensor) for name, value in inputs.items() if name not in ("input_ids", "attention_mask")
         )

@@ -79,6 +79,8 @@ def settle(recipe: R, start: StartingModel) -> R:
             raise UserError("lora.modules_to_save names modules that model.adapter does not train. Leave it out.")
     elif lora.enabled:
         lora.r, lora.alpha = lora.r or 16, lora.alpha or 32
+    elif idle := lora.model_dump(exclude={"enabled"}, exclude_defaults=True):
+        logger.warning("lora.enabled is off, so every weight is trained and lora.%s has no effect.", next(iter(idle)))
     return recipe
 
 
@@ -121,7 +123,8 @@ def download(key: str, hub_id: str, revision: str | None, token: str | None, wei
 
     def snapshot(patterns: list[str], revision: str | None) -> Path:
         options: dict[str, Any] = {"allow_patterns": patterns, "ignore_patterns": _NOT_THE_MODEL, "token": token}
-        return Path(hub_call(f"{key}: {hub_id}", lambda: snapshot_download(hub_id, revision=revision, **options)))
+        # Once more, since the client and the flow each try again too.
+        return Path(hub_call(f"{key}: {hub_id}", lambda: snapshot_download(hub_id, revision=revision, **options), 1))
 
     if not re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", hub_id):
         raise UserError(f'{key}: "{hub_id}" is neither a folder nor a Hub id such as owner/name.')

@@ -20,6 +20,8 @@ from .fields import (
     seconds_in,
 )
 
+FROM_SCRATCH = "from-scratch"  # as `model.name`, for the methods that can build a model
+
 SECRET_NAME = re.compile(
     r"(^|_)(ACCESS_KEY|API_?KEY|SECRET|PASSWORD|PASSWD|CREDENTIALS|(CONNECTION|AUTH)_STRING)(_|$)|(^|_)(TOKEN|KEY)$"
 )
@@ -126,6 +128,11 @@ class DataSettings(Settings):
 
 class TrainSettings(Settings):
     batch_size: int = Field(16, ge=1, description="Rows in an optimizer step, over all devices.")
+    shuffle_by: Literal["row", "group"] = Field(
+        "row",
+        description="group keeps a group's rows, such as a dialogue's turns, together in the order. They then share "
+        "their history, and a step sees fewer different dialogues.",
+    )
     num_train_epochs: float = Field(1, gt=0, description="Passes over the training rows.")
     max_steps: int | None = Field(None, ge=1, description="Take this many steps, whatever `num_train_epochs` says.")
     learning_rate: float | None = Field(

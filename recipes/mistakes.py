@@ -52,8 +52,9 @@ FAMILIAR_KEYS = {theirs: ours for ours, names in _OUR_NAMES.items() for theirs i
 
 def nearest(word: str, choices: Iterable[str]) -> str:
     """The sentence that suggests the choice closest to `word`, or nothing."""
-    matches = get_close_matches(word.lower(), list(choices), n=1)
-    return f" Did you mean {matches[0]}?" if matches else ""
+    spelt = {choice.lower(): choice for choice in choices}
+    matches = get_close_matches(word.lower(), spelt, n=1)
+    return f" Did you mean {spelt[matches[0]]}?" if matches else ""
 
 
 def explain(error: ValidationError, settings: type[Settings], source: str, overridden: Sequence[str]) -> str:

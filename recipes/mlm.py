@@ -4,11 +4,19 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from .base import DataSettings, EvaluateSettings, LoraSettings, ModelSettings, Recipe, TokenizerSettings, TrainSettings
+from .base import (
+    FROM_SCRATCH,
+    DataSettings,
+    EvaluateSettings,
+    LoraSettings,
+    ModelSettings,
+    Recipe,
+    TokenizerSettings,
+    TrainSettings,
+)
 from .fields import Location, LocationOrCode, NameOrCode, NamesOrCode, Settings
 from .user_code import code_identity
 
-FROM_SCRATCH = "from-scratch"
 RANGER21 = "ranger21"
 _WARMUP = 0.05
 
@@ -139,6 +147,8 @@ class MLMRecipe(Recipe):
     def _start_fits(self) -> Self:
         if self.from_scratch and self.lora.enabled:
             raise ValueError("a model from scratch has no trained weights for an adapter. Turn lora.enabled off")
+        if self.gate.metric == "commonest_token_accuracy":
+            raise ValueError("gate.metric: commonest_token_accuracy is the same for every model. Use masked_accuracy")
         if self.model.tokenizer.kind != "auto" and not self.builds_tokenizer:
             raise ValueError(
                 f"model.tokenizer.kind is for a tokenizer built from the rows, which takes model.name: {FROM_SCRATCH} "

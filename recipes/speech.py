@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from .base import DataSettings, EvaluateSettings, Recipe, TrainSettings
+from .base import FROM_SCRATCH, DataSettings, EvaluateSettings, Recipe, TrainSettings
 from .fields import NamesOrCode, OptionalLocation, Settings
 
 MAX_CODEBOOKS = 32
@@ -78,7 +78,7 @@ class SpeechRecipe(Recipe):
     learning_rates = (5e-4, 1e-4)
     fixed_metrics = ("loss", "turn_taking_accuracy", *STREAM_METRICS)
     optional_metrics = ("exact_match",)
-    built_in_models = ("tiny",)
+    built_in_models = (FROM_SCRATCH,)
 
     method: Literal["speech"] = Field("speech", description="The training method.")
     data: SpeechDataSettings = Field(description="The rows.")
@@ -105,7 +105,9 @@ class SpeechRecipe(Recipe):
     def _train_a_built_in_model_whole(self) -> Self:
         if self.model.name in self.built_in_models:
             if self.model.adapter or self.model.quantization != "none":
-                raise ValueError("the tiny model starts at random. Leave out model.adapter and model.quantization")
+                raise ValueError(
+                    "a model from scratch starts at random. Leave out model.adapter and model.quantization"
+                )
             # An adapter on random weights that are saved nowhere could not be loaded again.
             self.lora = self.lora.model_copy(update={"enabled": False})
         return self

@@ -104,6 +104,14 @@ def link_to(target: Path, link: Path) -> None:
     partial.replace(link)
 
 
+def link_or_copy(file: Path | str, target: Path | str) -> None:
+    """For a file that never changes. Some volumes have no links."""
+    try:
+        os.link(file, target)
+    except OSError:
+        shutil.copyfile(file, target)
+
+
 def file_sizes(folder: Path) -> dict[str, int]:
     return {file.relative_to(folder).as_posix(): file.stat().st_size for file in _files(folder)}
 

@@ -86,11 +86,11 @@ def push_model(folder: Path, card: str, settings: HubSettings, run_id: str, toke
     return f"{api.endpoint}/{repo_id}"
 
 
-def hub_call(what: str, call: Callable[[], T]) -> T:
+def hub_call(what: str, call: Callable[[], T], retries: int = len(WAITS)) -> T:
     """Run `call`, retrying what may pass. `what` opens each message: a key and its value, as in `model.name: a/b`."""
     from huggingface_hub.utils import httpx
 
-    waits = iter(WAITS)
+    waits = iter(WAITS[:retries])
     while True:
         # By default the client waits for ever on a connection that has gone quiet.
         if (session := hf.get_session()).timeout.read is None:
@@ -231,7 +231,7 @@ def _without_paths(value: Any, key: str = "") -> Any:
     return public_name(value) if isinstance(value, str) and _PATH_KEY.search(key) else value
 
 
-def _causes(error: BaseException | None) -> Iterator[BaseException]:
+def causes(error: BaseException | None) -> Iterator[BaseException]:
     while error is not None:
         yield error
         error = error.__cause__
@@ -243,7 +243,14 @@ def _fault(error: Exception) -> BaseException | None:
     from huggingface_hub.utils import httpx
 
     kinds = (errors.HfHubHTTPError, errors.HFValidationError, httpx.TransportError, ConnectionError, TimeoutError)
-    return next((cause for cause in _causes(error) if isinstance(cause, kinds)), None)
+    return next((cause for cause in causes(error) if isinstance(cause, kinds) or is_broken_download(cause)), None)
+
+
+def is_broken_download(error: BaseException) -> bool:
+    """Xet raises a bare RuntimeError, and a file that arrives short a bare OSError."""
+    from huggingface_hub.errors import FileMetadataError
+
+    return isinstance(error, FileMetadataError) or bool(re.search("CAS Client Error|Consistency check", str(error)))
 
 
 def _mistake(fault: BaseException) -> str | None:

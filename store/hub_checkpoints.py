@@ -1,7 +1,6 @@
 """Uploads of checkpoints to a side branch of the Hub repository, in the background."""
 
 import logging
-import os
 import shutil
 import tempfile
 import threading
@@ -11,6 +10,7 @@ from pathlib import Path
 from ..errors import TuneyardError, UserError
 from ..recipes.base import HubSettings
 from . import hub
+from .files import link_or_copy
 
 logger = logging.getLogger(__name__)
 
@@ -22,11 +22,10 @@ _STAGED = "upload-"
 class CheckpointUploader:
     """Uploads each submitted checkpoint to `<run_id>/<its name>/`. No failure reaches the caller but as a warning."""
 
-    def __init__(self, settings: HubSettings, run_id: str, staging: Path, token: str | None = None) -> None:
+    def __init__(self, settings: HubSettings, run_id: str, staging: Path) -> None:
         self._settings = settings
         self._run_id = run_id
         self._staging = staging
-        self._token = token
         self._repo_id: str | None = None
         self._warnings: list[str] = []
         self._waiting: deque[Path] = deque()
@@ -87,7 +86,7 @@ class CheckpointUploader:
     def _upload(self, staged: Path) -> None:
         from huggingface_hub.utils import disable_progress_bars
 
-        api, what = hub.client(self._token), hub.describe(self._settings)
+        api, what = hub.client(None), hub.describe(self._settings)
         repo_id = self._repo_id or hub.open_repo(api, self._settings)
         files = hub.public_files(staged)
         place = f"{self._run_id}/{staged.name}"
@@ -116,17 +115,10 @@ def _stage(checkpoint: Path, staging: Path) -> Path:
     staging.mkdir(parents=True, exist_ok=True)
     staged = Path(tempfile.mkdtemp(prefix=_STAGED, dir=staging)) / checkpoint.name
     try:
-        return shutil.copytree(checkpoint, staged, copy_function=_link_or_copy)
+        return shutil.copytree(checkpoint, staged, copy_function=link_or_copy)
     except OSError:
         _discard(staged)
         raise
-
-
-def _link_or_copy(source: str, target: str) -> None:
-    try:
-        os.link(source, target)
-    except OSError:
-        shutil.copyfile(source, target)
 
 
 def _discard(staged: Path) -> None:

@@ -6,7 +6,7 @@ from typing import ClassVar, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from ..errors import UserError
+from ..errors import NewerFormat, UserError
 from .files import write_text
 
 
@@ -18,6 +18,7 @@ class StoredRecord(Record):
     """A record that is a JSON file of its own."""
 
     newest_format: ClassVar[int] = 1
+    can_be_made_again: ClassVar[bool] = True
 
     format_version: int = 1
 
@@ -29,10 +30,11 @@ class StoredRecord(Record):
         try:
             values = json.loads(path.read_bytes())
             if isinstance(values, dict) and values.get("format_version", 1) > cls.newest_format:
-                raise UserError(f"{path} was written by a newer Tuneyard. Upgrade to open it.")
+                raise NewerFormat(f"{path} was written by a newer Tuneyard. Upgrade to open it.")
             return cls.model_validate(values)
         except (ValueError, ValidationError):
-            raise UserError(f"{path} is damaged. Restore it from a copy, or delete it to have it made again.") from None
+            other_way = ", or delete it to have it made again" if cls.can_be_made_again else ""
+            raise UserError(f"{path} is damaged. Restore it from a copy{other_way}.") from None
 
     @classmethod
     def read_if_present(cls, path: Path) -> Self | None:
@@ -95,6 +97,7 @@ class Training(StoredRecord):
     total_parameters: int
     tokens: int = 0  # in the rows of all steps
     computed_tokens: int = 0  # those that went through the model, after prefix sharing
+    peak_memory_bytes: int = 0  # of the main process in the last attempt: on its GPU, or else resident
     precision: str
     hardware: str
     versions: dict[str, str]
@@ -132,6 +135,8 @@ class Scores(StoredRecord):
 
 class Verdict(StoredRecord):
     """What the gate compared, and what it decided."""
+
+    can_be_made_again = False
 
     verdict: Literal["passed", "refused", "waiting"]
     judged: bool  # false when there was too little to compare
@@ -174,6 +179,10 @@ class RunResult(StoredRecord):
     released: bool
     hub_url: str | None = None
     warnings: list[str] = Field(default_factory=list)
+
+
+# The label of optimizer steps. While it shows, a request to stop is given time to save.
+TRAINING = "Training"
 
 
 class Progress(Record):

@@ -24,6 +24,8 @@ class Release(Record):
 class Registry(StoredRecord):
     """registry.json. Runs are named by id, so the folder can move."""
 
+    can_be_made_again = False
+
     current: str | None = None
     releases: list[Release] = Field(default_factory=list)  # oldest first
 

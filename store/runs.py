@@ -7,6 +7,8 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, Self
 
+from pydantic import Field
+
 from ..errors import UserError
 from ..recipes import Recipe, load_recipe
 from ..recipes.loading import dump_recipe
@@ -33,6 +35,8 @@ class Lineage(Record):
 class RunInfo(StoredRecord):
     """run.json: what the run started from."""
 
+    can_be_made_again = False
+
     run_id: str
     created: datetime
     identity: dict[str, Any]  # all that decides the result; the run id is its hash
@@ -53,6 +57,7 @@ class Evaluation(StoredRecord):
     release: str | None = None  # the current release's scores, when it was the baseline
     release_id: str | None = None
     questions: str | None = None  # a hash of the test rows and of how they are scored
+    current: str | None = Field(None, exclude=True)  # the registry's current release when scoring began
 
     @classmethod
     def of(cls, run: "Run") -> Self:

@@ -34,6 +34,8 @@ class WandbLog:
                 self._open(recipe, run, "offline")
 
     def _open(self, recipe: Recipe, run: Run, mode: Any) -> None:
+        # Without it, a terminal that has no key is asked for a login, and the run waits.
+        os.environ.setdefault("WANDB_SILENT", "true")
         import wandb
 
         settings = recipe.wandb
@@ -45,11 +47,19 @@ class WandbLog:
             tags=settings.tags or None,
             id=value_hash(run.id, run.info().created.isoformat()),
             resume="allow",
+            reinit="create_new",  # the caller may have a run of its own
             mode=mode,
             dir=run.folder,
             config=recipe.model_dump(exclude={"compute": {"env"}}),
             settings=wandb.Settings(
-                silent=True, console="off", disable_git=True, save_code=False, init_timeout=30, api_key=self._api_key
+                silent=True,
+                console="off",
+                disable_git=True,
+                save_code=False,
+                init_timeout=30,
+                finish_timeout=120,
+                finish_timeout_raises=True,
+                api_key=self._api_key,
             ),
         )
         # The server knows how far a resumed run got. Offline, only our own mark does.

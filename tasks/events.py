@@ -29,6 +29,7 @@ def announce_verdict(run: Run, result: RunResult) -> None:
     """Once for each verdict, however often the run is started again."""
     note, verdict = run.folder / ".announced", result.gate
     said = f"{verdict.verdict} {verdict.key}"
-    if not (note.is_file() and note.read_text() == said):
+    withdrawn = verdict.passed and not result.released
+    if not withdrawn and not (note.is_file() and note.read_text() == said):
         emit("released" if verdict.passed else verdict.verdict, result, verdict.reason)
         write_text(note, said)

@@ -4,6 +4,7 @@ import logging
 import os
 import shutil
 import time
+from pathlib import Path
 
 from ..data.prepared import DROPPED, PreparedData
 from ..errors import TransientError, TuneyardError, UserError
@@ -32,6 +33,13 @@ def preflight(recipe: Recipe) -> Files:
     _check_age(recipe, files)
     topology_of(recipe)
     secret_env(recipe)
+    writable_line(recipe)
+    if recipe.hub.repo_id:
+        check_access(recipe.hub, hub_token(recipe))
+    return files
+
+
+def writable_line(recipe: Recipe) -> Path:
     line = line_folder(recipe)
     try:
         line.mkdir(parents=True, exist_ok=True)
@@ -39,9 +47,7 @@ def preflight(recipe: Recipe) -> Files:
         raise UserError(f"output_dir: {line} cannot be made: {error.strerror}. Name a folder you can write.") from None
     if not os.access(line, os.W_OK):
         raise UserError(f"output_dir: {line} cannot be written. Name a folder you can write.")
-    if recipe.hub.repo_id:
-        check_access(recipe.hub, hub_token(recipe))
-    return files
+    return line
 
 
 def _check_age(recipe: Recipe, files: Files) -> None:
@@ -72,7 +78,7 @@ def prepare_data(recipe: Recipe, start: StartingModel, files: Files) -> Prepared
         return cached(found)
     logger.info("Preparing the data.")
     job = Job(step="prepare", recipe=recipe.model_dump(), start=start, files=files, out=folder)
-    launch(job, plain_command(recipe), folder.with_suffix(".log"))
+    launch(job, plain_command(recipe), folder.with_suffix(".log"), secret_env(recipe))
     prepared = PreparedData.find(folder)
     if prepared is None:
         raise TransientError(f"The prepared data in {folder} was deleted as it was made.")

@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from ..data.prepared import TRAINED_GROUPS, PreparedData
 from ..evaluation.gate import STARTING_MODEL, changed_answers, judge
-from ..methods.jobs import Job, ScoredModel
+from ..methods.jobs import Job, ScoredModel, trained_key
 from ..recipes import Recipe
 from ..recipes.user_code import code_identity
 from ..store.files import folder_hash, value_hash, write_text
@@ -16,46 +16,71 @@ from ..store.registry import Registry
 from ..store.runs import Evaluation, Run, find_run
 from .commands import scoring_command
 from .launcher import launch
+from .secrets import secret_env
 from .step import cached, step
+from .topology import topology_of
 
 logger = logging.getLogger(__name__)
+
+_STARTING, _TRAINED, _RELEASE = "the starting model", "the trained model", "the current release"
 
 
 @step
 def evaluate(recipe: Recipe, run: Run, start: StartingModel, data: PreparedData) -> Evaluation:
     """Score the starting model, the trained one, and the current release if the gate will need it."""
+    current = Registry.of(run.line).current
     evaluation = Evaluation()
     missing = []
     if data.summary.rows.test:
-        asked = _questions(recipe, data)
-        before = ScoredModel(label="the starting model", key=value_hash(asked, _starting_identity(recipe, start, data)))
-        models = [before, _trained("the trained model", run, before)]
-        evaluation = Evaluation(before=before.key, after=models[1].key, questions=asked)
-        missing = [model for model in models if not _has_scores(run, model.key)]
+        before = _starting_key(recipe, start, data)
+        models = [ScoredModel(label=_STARTING, key=before), _trained(_TRAINED, run, before)]
+        evaluation = Evaluation(before=before, after=models[1].key, questions=_questions(recipe, data))
+        missing = [model for model in models if not _has_scores(run, model)]
     if _standing_verdict(recipe, run, evaluation):
         if (earlier := Evaluation.of(run)).after == evaluation.after:
             evaluation.release, evaluation.release_id = earlier.release, earlier.release_id
     elif release := _release_to_beat(run):
         evaluation.release_id = release.id
         if evaluation.before:
-            scored = _trained("the current release", release, before)
+            scored = _trained(_RELEASE, release, evaluation.before)
             evaluation.release = scored.key
-            missing += [] if _has_scores(run, scored.key) else [scored]
+            missing += [] if _has_scores(run, scored) else [scored]
     if missing:
         logger.info("Scoring %s on the test rows.", " and ".join(model.label for model in missing))
-        job = Job(
-            step="evaluate",
-            recipe=recipe.model_dump(),
-            start=start,
-            data=data,
-            run_dir=run.folder,
-            models=missing,
-            before=evaluation.before,
-        )
         with scoring_command(recipe) as command:
-            launch(job, command, run.log)
+            launch(_scoring_job(recipe, run, start, data, missing), command, run.log, secret_env(recipe))
+    is_new = bool(missing) or evaluation != Evaluation.of(run)
+    evaluation.current = current
     evaluation.write(run.folder / "evaluation.json")
-    return evaluation if missing else cached(evaluation)
+    return evaluation if is_new else cached(evaluation)
+
+
+def release_changed(run: Run, evaluation: Evaluation) -> bool:
+    """Scoring may wait long for a GPU, so it is done without the registry's lock, and the release may change."""
+    return evaluation.current != Registry.of(run.line).current
+
+
+def scoring_after_training(recipe: Recipe, run: Run, start: StartingModel, data: PreparedData) -> Job | None:
+    """What `evaluate` will ask for, as a job for the processes that train: they have the libraries and the GPUs."""
+    topology = topology_of(recipe)
+    if not data.summary.rows.test or topology.sharded or topology.machines > 1:
+        return None
+    before, release = _starting_key(recipe, start, data), _release_to_beat(run)
+    models = [ScoredModel(label=_STARTING, key=before), ScoredModel(label=_TRAINED, key=None, run_dir=run.folder)]
+    models += [_trained(_RELEASE, release, before)] if release else []
+    return _scoring_job(recipe, run, start, data, [model for model in models if not _has_scores(run, model)])
+
+
+def _scoring_job(recipe: Recipe, run: Run, start: StartingModel, data: PreparedData, models: list[ScoredModel]) -> Job:
+    return Job(
+        step="evaluate",
+        recipe=recipe.model_dump(),
+        start=start,
+        data=data,
+        run_dir=run.folder,
+        models=models,
+        before=_starting_key(recipe, start, data),
+    )
 
 
 @step
@@ -126,20 +151,23 @@ def _questions(recipe: Recipe, data: PreparedData) -> str:
     return value_hash(recipe.method, data.test_key, settings, recipe.scoring_identity())
 
 
-def _starting_identity(recipe: Recipe, start: StartingModel, data: PreparedData) -> str:
+def _starting_key(recipe: Recipe, start: StartingModel, data: PreparedData) -> str:
     named = {"base": start.base, "adapter": start.adapter, **start.others}
     sources = {name: source.commit for name, source in named.items() if source}
     model = recipe.model.model_dump(exclude={"name", "revision", "adapter", "tokenizer"}, exclude_defaults=True)
     code = code_identity(model.pop("class", ""))
-    return value_hash(sources, model, code, recipe.lora.enabled, recipe.seed, folder_hash(data.processor))
+    identity = value_hash(sources, model, code, recipe.lora.enabled, recipe.seed, folder_hash(data.processor))
+    return value_hash(_questions(recipe, data), identity)
 
 
-def _trained(label: str, run: Run, before: ScoredModel) -> ScoredModel:
-    return ScoredModel(label=label, key=value_hash(before.key, run.finished_training().model_hash), run_dir=run.folder)
+def _trained(label: str, run: Run, before: str) -> ScoredModel:
+    return ScoredModel(label=label, key=trained_key(before, run), run_dir=run.folder)
 
 
-def _has_scores(run: Run, key: str) -> bool:
+def _has_scores(run: Run, model: ScoredModel) -> bool:
     """Scores are named by the model and the questions, so those of another run serve as well."""
+    if (key := model.key) is None:
+        return False
     if not run.scores_file(key).is_file():
         for file in run.line.glob(f"*/scores/{key}.json"):
             write_text(run.scores_file(key), file.read_text(encoding="utf-8"))

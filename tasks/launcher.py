@@ -11,6 +11,7 @@ from pathlib import Path
 from .. import errors
 from ..errors import OutOfMemory, TransientError, TuneyardError
 from ..methods.jobs import DONE, EVENTS, FAILURES, JOB, STOP, Event, Failure, Job
+from ..store.records import TRAINING
 from .commands import Command
 from .machines import offered
 from .processes import Family, started
@@ -86,7 +87,8 @@ def _follow(family: Family, folder: Path, log: Path, display: ProgressDisplay) -
                     logger.log(event.level, "%s", event.message)
             if ended:
                 return
-            if lines or log.stat().st_size != size:
+            # Until its first event, a step may be downloading. After that, a library's complaints are no progress.
+            if lines or (not events.tell() and log.stat().st_size != size):
                 heard, size = time.monotonic(), log.stat().st_size
             if time.monotonic() - heard > SECONDS_OF_SILENCE:
                 raise TransientError(f"The step made no progress for {SECONDS_OF_SILENCE / 60:.0f} minutes. See {log}.")
@@ -98,7 +100,8 @@ def _saving_if_stopped(family: Family, folder: Path) -> Iterator[None]:
     try:
         yield
     except BaseException as error:
-        if not isinstance(error, Exception) and b'"Training"' in (folder / EVENTS).read_bytes():
+        training = f'"{TRAINING}"'.encode() in (folder / EVENTS).read_bytes() and not (folder / DONE).exists()
+        if training and not isinstance(error, Exception):
             (folder / STOP).touch()
             print("Saving a checkpoint before stopping. Press Ctrl-C again to stop at once.", file=sys.stderr)
             family.wait(SECONDS_TO_SAVE)

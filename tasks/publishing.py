@@ -3,6 +3,7 @@
 import logging
 import re
 import tempfile
+from collections.abc import Collection
 from pathlib import Path
 
 from prefect.artifacts import create_markdown_artifact, create_table_artifact
@@ -11,6 +12,7 @@ from pydantic import Field
 from ..methods.jobs import Job
 from ..models.sources import ADAPTER_CONFIG
 from ..recipes import Recipe
+from ..recipes.base import HubSettings
 from ..store.files import PARTIAL, remove_partials, write_text
 from ..store.hub import check_access, push_model
 from ..store.markdown import run_markdown
@@ -21,7 +23,6 @@ from ..store.report import render_report
 from ..store.runs import Run
 from ..store.wandb_log import send_results
 from .commands import plain_command
-from .events import announce_verdict
 from .launcher import launch
 from .reporting import in_background
 from .secrets import hub_token, secret_env
@@ -32,12 +33,14 @@ logger = logging.getLogger(__name__)
 
 class _Push(Record):
     run_id: str
-    merged: bool
-    url: str
+    hub: HubSettings
+    url: str | None = None  # None while the push is under way, or after it failed: the repository may hold either model
 
 
 class _Pushes(StoredRecord):
     """hub.json, beside the registry: what each repository holds now."""
+
+    can_be_made_again = False
 
     repos: dict[str, _Push] = Field(default_factory=dict)
 
@@ -45,12 +48,26 @@ class _Pushes(StoredRecord):
 @step
 def publish(recipe: Recipe, run: Run, result: RunResult) -> RunResult:
     """Push the current release to the Hub, unless it is there."""
-    if not recipe.hub.repo_id or Registry.of(run.line).current != run.id:
+    current_id = Registry.of(run.line).current
+    if not recipe.hub.repo_id or current_id is None:
         return result
-    pushed = _pushes(run).repos.get(recipe.hub.repo_id)
-    if pushed and (pushed.run_id, pushed.merged) == (run.id, recipe.hub.merge):
-        return cached(result.model_copy(update={"hub_url": pushed.url}))
-    return push(recipe, run, result)
+    pushed = _pushes(run.line).repos.get(recipe.hub.repo_id)
+    url = pushed.url if pushed and pushed.run_id == current_id else None
+    if current_id == run.id:
+        if pushed and url and pushed.hub.merge == recipe.hub.merge:
+            return cached(result.model_copy(update={"hub_url": url}))
+        return push(recipe, run, result)
+    current = Run(run.line / current_id)
+    if not url and current.training() and current.recipe().hub.repo_id == recipe.hub.repo_id:
+        logger.info("The current release, %s, has not reached the Hub yet.", current.id)
+        theirs = current.recipe().model_copy(update={"hub": recipe.hub})
+        write_outcome(theirs, current, push(theirs, current, current.finished_result()))
+    return result
+
+
+def repositories_holding(line: Path, runs: Collection[str]) -> list[HubSettings]:
+    """Those that hold the model of one of these runs, or may."""
+    return [pushed.hub for pushed in _pushes(line).repos.values() if pushed.run_id in runs or not pushed.url]
 
 
 def push(recipe: Recipe, run: Run, result: RunResult) -> RunResult:
@@ -60,9 +77,8 @@ def push(recipe: Recipe, run: Run, result: RunResult) -> RunResult:
     repo_id = check_access(recipe.hub, token)
     merged = recipe.hub.merge and (run.model / ADAPTER_CONFIG).is_file()
     card = model_card(run.summary(recipe, result), merged, repo_id)
-    pushes = _pushes(run)
-    # While a push is under way, or after one was killed, nobody knows what the repository holds.
-    pushes.repos.pop(recipe.hub.repo_id, None)
+    pushes = _pushes(run.line)
+    pushed = pushes.repos[recipe.hub.repo_id] = _Push(run_id=run.id, hub=recipe.hub)
     pushes.write(run.line / "hub.json")
     remove_partials(run.folder, of="merge")
     with tempfile.TemporaryDirectory(prefix=PARTIAL, suffix="merge", dir=run.folder) as scratch:
@@ -72,16 +88,14 @@ def push(recipe: Recipe, run: Run, result: RunResult) -> RunResult:
             job = Job(step="export", recipe=recipe.model_dump(), start=run.info().start, run_dir=run.folder, out=folder)
             launch(job, plain_command(recipe), run.log, secret_env(recipe))
         logger.info("Pushing to %s.", repo_id)
-        url = push_model(folder, card, recipe.hub, run.id, token)
-    pushes.repos[recipe.hub.repo_id] = _Push(run_id=run.id, merged=recipe.hub.merge, url=url)
+        pushed.url = push_model(folder, card, recipe.hub, run.id, token)
     pushes.write(run.line / "hub.json")
-    return result.model_copy(update={"hub_url": url})
+    return result.model_copy(update={"hub_url": pushed.url})
 
 
 @step
 def report(recipe: Recipe, run: Run, result: RunResult) -> RunResult:
     write_outcome(recipe, run, result)
-    announce_verdict(run, result)
     send_results(recipe, run, result, secret_env(recipe).get("WANDB_API_KEY"))
     markdown, metrics = run_markdown(run.summary(recipe, result)), result.metrics
     table = [
@@ -99,5 +113,5 @@ def write_outcome(recipe: Recipe, run: Run, result: RunResult) -> None:
     result.write(run.folder / "result.json")
 
 
-def _pushes(run: Run) -> _Pushes:
-    return _Pushes.read_if_present(run.line / "hub.json") or _Pushes()
+def _pushes(line: Path) -> _Pushes:
+    return _Pushes.read_if_present(line / "hub.json") or _Pushes()

@@ -9,7 +9,7 @@ from ..store.records import Metrics, RunResult, Verdict
 from ..store.registry import Registry
 from ..store.runs import Evaluation, Run
 from .events import emit
-from .publishing import push, write_outcome
+from .publishing import push, repositories_holding, write_outcome
 from .step import step
 from .training import Trained
 
@@ -74,9 +74,7 @@ def roll_back(line: Path, run_id: str | None) -> RunResult:
         restored.finished_training()
         recipe, result = restored.recipe(), restored.finished_result()
         withdrawn = [Run(line / later) for later in releases.standing[releases.standing.index(restored.id) + 1 :]]
-        # The repository to mend is the one that the withdrawn model went to.
-        recipes = (run.recipe() for run in (*reversed(withdrawn), restored) if run.folder.is_dir())
-        if hub := next((own.hub for own in recipes if own.hub.repo_id), None):
+        for hub in repositories_holding(line, [run.id for run in withdrawn]):
             result = push(recipe.model_copy(update={"hub": hub}), restored, result)
         registry.roll_back(line, restored.id)
         write_outcome(recipe, restored, result)

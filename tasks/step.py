@@ -1,5 +1,6 @@
 """What makes a function a step of the pipeline."""
 
+import logging
 from collections.abc import Callable
 from functools import wraps
 from typing import Any, ParamSpec, TypeVar, cast
@@ -9,6 +10,8 @@ from prefect.cache_policies import NO_CACHE
 from prefect.states import Completed, State
 
 from ..errors import TransientError
+
+logger = logging.getLogger(__name__)
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -38,4 +41,7 @@ def cached(result: T) -> T:
 
 
 def _may_pass(task: Any, task_run: Any, state: Any) -> bool:
-    return isinstance(state.result(raise_on_failure=False), TransientError)
+    error = state.result(raise_on_failure=False)
+    if isinstance(error, TransientError) and task_run.run_count <= len(RETRY_SECONDS):
+        logger.warning("%s Trying again in %d s.", error, RETRY_SECONDS[task_run.run_count - 1])
+    return isinstance(error, TransientError)

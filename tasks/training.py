@@ -15,6 +15,7 @@ from ..store.files import write_text
 from ..store.records import Record, StartingModel, Training
 from ..store.runs import Lineage, Run, all_runs, flattened, open_run
 from .commands import training_command
+from .judging import scoring_after_training
 from .launcher import launch
 from .secrets import secret_env
 from .step import cached, step
@@ -56,7 +57,8 @@ def train(recipe: Recipe, run: Run, start: StartingModel, data: PreparedData) ->
     with run.log.open("a", encoding="utf-8") as log:
         log.write(f"# {datetime.now():%Y-%m-%d %H:%M:%S} Run {run.id}, with this recipe:\n{dump_recipe(recipe)}\n")
     logger.info("Run %s, with this recipe:\n%s", run.id, _one_line_a_section(recipe))
-    job = Job(step="train", recipe=recipe.model_dump(), start=start, data=data, run_dir=run.folder)
+    scoring = scoring_after_training(recipe, run, start, data)
+    job = Job(step="train", recipe=recipe.model_dump(), start=start, data=data, run_dir=run.folder, then=scoring)
     with training_command(recipe) as command:
         launch(job, command, run.log, secret_env(recipe))
     return Trained(training=run.finished_training(), cached=False)

@@ -1,5 +1,6 @@
 """Keeps the tests away from the user's Prefect profile and from the network, and offers what many of them need."""
 
+import gc
 import os
 import tempfile
 from pathlib import Path
@@ -29,3 +30,9 @@ def shared_data():
     if not folder.is_dir():
         pytest.skip("../shared/data is absent")
     return folder
+
+
+def pytest_collection_finish():
+    """The libraries are loaded by now. Going through their objects takes each collection a second."""
+    gc.freeze()
+    gc.set_threshold(50_000)

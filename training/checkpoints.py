@@ -10,7 +10,7 @@ from typing import Any
 
 from pydantic import Field
 
-from ..errors import UserError
+from ..errors import NewerFormat, UserError
 from ..store.files import has_files, new_folder, remove_folder
 from ..store.records import StoredRecord
 
@@ -50,6 +50,8 @@ def all_checkpoints(folder: Path) -> list[Path]:
 def is_whole(checkpoint: Path) -> bool:
     try:
         tally = Tally.read_if_present(checkpoint / MANIFEST)
+    except NewerFormat:
+        raise
     except UserError:
         return False
     return tally is not None and has_files(checkpoint, tally.files)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from ..errors import Interrupted, UserError
 from ..models.adapters import count_parameters
-from ..models.devices import compute_dtype, describe_hardware
+from ..models.devices import compute_dtype, describe_hardware, peak_memory_bytes
 from ..models.embedded_base import embed_base_if_needed
 from ..models.sharing import describe_sharing
 from ..store.files import file_sizes, folder_hash
@@ -26,6 +26,8 @@ _LIBRARIES = ("tuneyard", "torch", "transformers", "trl", "peft", "accelerate", 
 def run_trainer(trainer: StepTrainer, stop_requested: Callable[[], bool]) -> None:
     """Train to the end. The main process then writes model/ and training.json."""
     recipe, run, main = trainer.setup.recipe, trainer.setup.run, trainer.is_world_process_zero()
+    if trainer.sharing is None and recipe.compute.share_prefixes is True:
+        raise UserError("compute.share_prefixes is true, but this method's rows cannot share. Set it to auto.")
     _announce(trainer)
     if main:
         checkpoints.remove_damaged(run.checkpoints)
@@ -35,6 +37,7 @@ def run_trainer(trainer: StepTrainer, stop_requested: Callable[[], bool]) -> Non
     resume = own or foreign
     first_step, history = checkpoints.read_state(resume) if resume else (0, [])
     if resume:
+        _check_layout(resume, trainer.is_fsdp_enabled)
         logger.info("Resuming from step %d.", first_step)
     if own and main:
         # Counts are summed over the ranks at each save, so one rank carries the total so far.
@@ -63,6 +66,13 @@ def run_trainer(trainer: StepTrainer, stop_requested: Callable[[], bool]) -> Non
         raise Interrupted(f"Stopped after step {trainer.state.global_step}, which is saved. Run again to go on.")
     if main:
         _save_model(trainer, history, first_step if resume else None, warnings)
+
+
+def _check_layout(checkpoint: Path, sharded: bool) -> None:
+    """accelerate stores the optimizer in another form under FSDP."""
+    if (checkpoint / "optimizer.bin").is_file() != sharded:
+        way = "compute.strategy: ddp" if sharded else "compute.strategy: fsdp, on two GPUs or more"
+        raise UserError(f"{checkpoint} can only be resumed as it was saved: with {way}. Or start again with --fresh.")
 
 
 def _announce(trainer: StepTrainer) -> None:
@@ -110,6 +120,7 @@ def _save_model(trainer: StepTrainer, history: History, resumed_from: int | None
         total_parameters=total.total(),
         tokens=tally.tokens,
         computed_tokens=tally.computed_tokens,
+        peak_memory_bytes=peak_memory_bytes(trainer.args.device),
         precision=_precision(trainer),
         hardware=_hardware(trainer),
         versions={name: version(name) for name in _LIBRARIES},

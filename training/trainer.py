@@ -15,7 +15,7 @@ from transformers import PrinterCallback, Trainer
 
 from ..errors import TuneyardError, UserError
 from ..models.adapters import name_the_base
-from ..models.fast_linear import speed_up_linear_layers
+from ..models.cpu_layers import speed_up_layers
 from ..models.micro_batches import Piece, cut, for_ranks
 from ..models.sharing import Sharing
 from ..store.files import PARTIAL, file_sizes, move_into_place, remove_folder
@@ -42,7 +42,11 @@ class StepTrainer(Trainer):
         super().__init__(**options)
         for weights, values in trained:
             weights.data = values.to(weights.device)
-        speed_up_linear_layers(self.model)
+        head = self.model.get_output_embeddings() if self.is_fsdp_enabled and setup.recipe.lora.enabled else None
+        if head is not None and any(weights.requires_grad for weights in head.parameters()):
+            # TRL reads the head's weights outside its forward, where FSDP would not sum their gradient over ranks.
+            raise UserError("compute.strategy: FSDP cannot train the output head beside an adapter. Set it to ddp.")
+        speed_up_layers(self.model)
         self.setup = setup
         self.sharing: Sharing | None = None
         self.tally = Tally()
@@ -68,7 +72,7 @@ class StepTrainer(Trainer):
         return {}
 
     def get_train_dataloader(self) -> StepLoader:
-        self._loader = StepLoader(self.train_dataset, self.setup.recipe.train.batch_size, self.args.seed)
+        self._loader = StepLoader(self.train_dataset, self.setup.recipe)
         return self._loader
 
     def get_resumed_dataloader(self, dataloader: StepLoader, num_batches: int) -> StepLoader:

@@ -2,7 +2,7 @@
 # The dialogues are synthetic (make_dialogues.py), and their codes stand for no real codec.
 method: speech
 model:
-  name: tiny
+  name: from-scratch
 data:
   train: dialogues.jsonl
   codec: null

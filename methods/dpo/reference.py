@@ -17,8 +17,8 @@ from numpy.typing import NDArray
 from ...errors import TuneyardError, UserError
 from ...evaluation.likelihood import Likelihood, likelihoods, prepare_for_scoring
 from ...models.adapters import load_adapter
+from ...models.cpu_layers import speed_up_layers
 from ...models.devices import compute_dtype, current_device
-from ...models.fast_linear import speed_up_linear_layers
 from ...models.loading import weights_dtype
 from ...models.sharing import Sharing
 from ...models.sources import ADAPTER_CONFIG
@@ -65,7 +65,7 @@ def named_reference(recipe: DPORecipe, start: StartingModel, tokenizer: Any, bud
     base, adapter = _sources(start)
     model = base_model(recipe, base.path, tokenizer)
     model = (load_adapter(model, adapter.path) if adapter and adapter.path else model).eval()
-    speed_up_linear_layers(model)
+    speed_up_layers(model)
     sharing = prepare_for_scoring(model, recipe)
     try:
         yield lambda records, progress: pair_likelihoods(model, sharing, records, budget, progress)
@@ -140,7 +140,7 @@ def _cache_key(recipe: DPORecipe, start: StartingModel, data_key: str) -> str:
 def _rows_in_use(trainer: StepTrainer) -> Iterator[tuple[Any, list[int] | None]]:
     """Each split, and the indices of its rows that are used where those are not all."""
     setup = trainer.setup
-    steps = StepLoader(setup.train_rows.select_columns("index"), setup.recipe.train.batch_size, trainer.args.seed)
+    steps = StepLoader(setup.train_rows.select_columns(["index", "group"]), setup.recipe)
     if trainer.args.max_steps < len(steps):
         yield setup.train_rows, [record["index"] for step in islice(steps, trainer.args.max_steps) for record in step]
     else:

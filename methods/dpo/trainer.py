@@ -47,7 +47,8 @@ class SharedDPOTrainer(StepTrainer, DPOTrainer):
         self.optimizer_cls_and_kwargs = optimizer
         self.ref_model, self.precompute_ref_logps = None, True
         _turn_off_own_dropout(self.model)
-        self.sharing = share_prefixes(self.model, setup.recipe.compute.share_prefixes)
+        with self.accelerator.autocast():
+            self.sharing = share_prefixes(self.model, setup.recipe.compute.share_prefixes)
         self.reference = reference_table(self)
         # Loading a reference draws random numbers, and a run that finds it cached must come out the same.
         set_seed(self.args.seed)

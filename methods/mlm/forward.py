@@ -10,6 +10,8 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from ...errors import UserError
+from ...models.adapters import without_adapter
+from ...models.devices import computes_exactly
 from ...models.sharing import IGNORED
 from .masking import MaskedRow, global_ids, special_ids
 
@@ -20,7 +22,7 @@ class MaskedForward:
     """The backbone's output is narrowed to the predicted positions by a hook, if a probe shows that to be exact."""
 
     def __init__(self, model: Any, tokenizer: Any) -> None:
-        inner = model.get_base_model() if hasattr(model, "get_base_model") else model
+        inner = without_adapter(model)
         self.parameters = inspect.signature(inner.forward).parameters
         self.pad_id = tokenizer.pad_token_id
         self.global_ids = torch.tensor(global_ids(tokenizer))
@@ -87,10 +89,8 @@ class MaskedForward:
             return False
         finally:
             model.train(was_training)
-        exact = model.dtype == torch.float32 and not getattr(model, "is_quantized", False)
-        return narrowed.shape == whole.shape and bool(
-            (narrowed - whole).norm() <= (1e-4 if exact else 0.03) * whole.norm()
-        )
+        tolerance = 1e-4 if computes_exactly(model) else 0.03
+        return narrowed.shape == whole.shape and bool((narrowed - whole).norm() <= tolerance * whole.norm())
 
     def _first_pass(self, model: Any, batch: Mapping[str, Tensor]) -> Tensor:
         try:

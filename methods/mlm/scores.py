@@ -73,7 +73,8 @@ def fill_masks(recipe: MLMRecipe, model: Any, tokenizer: Any, request: Request) 
 
 
 def _prompt_row(tokenizer: Any, columns: Columns) -> MaskedRow:
-    text = columns.text(next(iter(text_columns(columns)), "prompt" if columns.find("prompt") else "text")).strip()
+    text = columns.text(next(iter(text_columns(columns)), "prompt" if columns.find("prompt") else "text"))
+    text = text.strip() if len(text.split()) == 1 else text  # as in training
     for spelling in _MASK_SPELLINGS:
         text = text.replace(spelling, tokenizer.mask_token)
     ids = np.array(tokenizer.encode(text, verbose=False), dtype=np.int64)

@@ -34,7 +34,8 @@ class MLMTrainer(StepTrainer):
         options = _ranger_trainer_options(setup) if self.uses_ranger else _trainer_options(setup)
         super().__init__(setup, data_collator=self.collate, **options)
         self.masker = Masker(setup.processor, setup.recipe.masking)
-        self.masked_forward = MaskedForward(self.model, setup.processor)
+        with self.accelerator.autocast():
+            self.masked_forward = MaskedForward(self.model, setup.processor)
 
     def pieces(self, record: dict[str, Any], epoch: int | None) -> list[Piece]:
         if epoch is None:

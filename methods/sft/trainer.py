@@ -21,7 +21,8 @@ class SharedSFTTrainer(StepTrainer, SFTTrainer):
     def __init__(self, setup: TrainingSetup[SFTRecipe]) -> None:
         options = trainer_options(setup, SFTConfig, dataset_kwargs={"skip_prepare_dataset": True}, max_length=None)
         super().__init__(setup, data_collator=self.collate, **options)
-        self.sharing = share_prefixes(self.model, setup.recipe.compute.share_prefixes)
+        with self.accelerator.autocast():
+            self.sharing = share_prefixes(self.model, setup.recipe.compute.share_prefixes)
 
     def pieces(self, record: dict[str, Any], epoch: int | None) -> list[Piece]:
         return pieces_of(record)

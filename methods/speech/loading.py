@@ -9,7 +9,7 @@ import torch
 from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedModel
 
 from ...errors import UserError
-from ...models.adapters import add_adapter
+from ...models.adapters import add_adapter, without_adapter
 from ...models.devices import current_device
 from ...models.duplex import SPEECH_MODULES, DuplexModel
 from ...models.loading import load_pretrained, model_class_of
@@ -33,7 +33,9 @@ def load_model(folder: Path | None, recipe: SpeechRecipe, tokenizer: Any) -> Any
     model_class = _model_class(recipe)
     if not issubclass(model_class, DuplexModel):
         if folder is None:
-            raise UserError("model.class: only a subclass of DuplexModel can be tiny. Name its folder in model.name.")
+            raise UserError(
+                "model.class: only a subclass of DuplexModel can start from scratch. Name its folder in model.name."
+            )
         model = load_pretrained(model_class, folder, recipe)
         grow_embeddings(model, len(tokenizer))
         return model
@@ -72,7 +74,7 @@ def make_trainable(model: Any, recipe: SpeechRecipe, tokens: list[int]) -> Any:
 
 def can_converse(model: Any) -> bool:
     """A user's own class may train without being able to run frame by frame; so may an LM without a KV cache."""
-    model = model.get_base_model() if hasattr(model, "get_base_model") else model
+    model = without_adapter(model)
     if not isinstance(model, DuplexModel):
         return hasattr(model, "converse")
     cached = "cache" in inspect.signature(model.language_model.base_model.forward).parameters
@@ -96,7 +98,9 @@ def _takes(model_class: Any, names: tuple[str, ...]) -> bool:
 
 def _tiny(recipe: SpeechRecipe, tokens: int) -> Any:
     if unknown := set(recipe.model.config) - set(LlamaConfig().to_dict()):
-        raise UserError(f"model.config: the tiny model has no setting {min(unknown)}. It takes those of LlamaConfig.")
+        raise UserError(
+            f"model.config: the model from scratch has no setting {min(unknown)}. It takes those of LlamaConfig."
+        )
     try:
         config = LlamaConfig(**(_TINY | recipe.model.config | {"vocab_size": tokens}))
         model = AutoModelForCausalLM.from_config(config, attn_implementation=recipe.model.attention)

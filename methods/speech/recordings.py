@@ -14,7 +14,7 @@ from ...errors import BadRow
 from ...recipes.speech import SpeechDataSettings
 from ...store.files import file_hash
 
-MACHINE_CHANNEL, USER_CHANNEL = 0, 1
+MACHINE_CHANNEL = 0
 # By how many frames the streams of one dialogue may differ.
 SLACK = 5
 

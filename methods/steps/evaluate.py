@@ -12,8 +12,8 @@ from accelerate.utils import gather_object
 from ...errors import BadRow, TuneyardError, UserError
 from ...evaluation.metrics import load_metrics
 from ...evaluation.scoring import HeldOutRow, Scoring, mean_metrics, with_perplexity
+from ...models.cpu_layers import speed_up_layers
 from ...models.devices import join_processes
-from ...models.fast_linear import speed_up_linear_layers
 from ...models.memory import scoring_tokens
 from ...recipes import Recipe
 from ...store.files import value_hash
@@ -21,7 +21,7 @@ from ...store.records import Progress, RowScore, Scores
 from ...store.runs import Run
 from .. import encoding, load_method
 from ..assembly import saved_model, starting_model
-from ..jobs import Job, ScoredModel
+from ..jobs import Job, ScoredModel, trained_key
 from . import Channel, recipe_of
 
 
@@ -30,11 +30,13 @@ def run(job: Job, channel: Channel) -> None:
     recipe, state = recipe_of(job), join_processes()
     rows = job.data.sample("test", recipe.evaluate.max_rows).select_columns(["row", "group"]).to_list()
     for scored in job.models:
+        # What this process held before, a trainer included, refers to itself.
+        gc.collect()
         scores = _score(job, recipe, scored, rows, channel)
         if state.is_main_process:
-            scores.write(Run(job.run_dir).scores_file(scored.key))
+            own = Run(job.run_dir)
+            scores.write(own.scores_file(scored.key or trained_key(job.before or "", own)))
         state.wait_for_everyone()
-        gc.collect()
 
 
 def _score(job: Job, recipe: Recipe, scored: ScoredModel, rows: list[dict[str, Any]], channel: Channel) -> Scores:
@@ -50,7 +52,7 @@ def _score(job: Job, recipe: Recipe, scored: ScoredModel, rows: list[dict[str, A
         model, processor = saved_model(own_recipe, owner.info().start.base, owner.model)
         before = Run(job.run_dir).scores(job.before)
 
-    speed_up_linear_layers(model)
+    speed_up_layers(model)
 
     def progress(done: int, total: int) -> None:
         channel.progress(Progress(label=f"Scoring {scored.label}", done=done, total=total))

@@ -10,6 +10,7 @@ from ...data.rows import Encoder
 from ...store.files import locked, remove_partials
 from ...store.records import Progress
 from .. import encoding, row_format
+from ..data_cache import drop_old_versions
 from ..jobs import Job
 from . import Channel, recipe_of
 
@@ -31,4 +32,6 @@ def run(job: Job, channel: Channel) -> PreparedData:
     with locked(job.out.with_suffix(".lock"), "the same data"):
         remove_partials(job.out.parent, of=job.out.name)
         found = PreparedData.find(job.out, recipe.data.max_bad_fraction)
-        return found or prepare(recipe, job.files, row_format(recipe.method), open_encoder, job.out, progress)
+        data = found or prepare(recipe, job.files, row_format(recipe.method), open_encoder, job.out, progress)
+    drop_old_versions(recipe, start, job.out)
+    return data

@@ -15,9 +15,10 @@ from transformers.modeling_outputs import BaseModelOutputWithPooling
 
 from ...data.images import image_hash, load_image
 from ...errors import BadRow, UserError
+from ...models.adapters import without_adapter
 from ...models.micro_batches import pad_sequences
 from .encoding import ImageSequence, Picture
-from .vision import vision_side, without_adapter
+from .vision import vision_side
 
 # Why prefix sharing is off: a trie compares ids, and every image has the same ones.
 NO_SHARING = "equal image tokens stand for different pictures"

@@ -63,7 +63,8 @@ class VLMTrainer(StepTrainer, SFTTrainer):
         limit = new_token_limit(lengths, setup.recipe.evaluate.max_new_tokens)
         rows = list(sample["row"])[self.args.process_index :: self.args.world_size]
         answered = [(json.loads(row), RowScore(index=index, values={})) for index, row in enumerate(rows)]
-        add_answers(setup.recipe, self.model, self.batcher, answered, setup.memory.micro_batch_tokens, limit)
+        with self.accelerator.autocast():
+            add_answers(setup.recipe, self.model, self.batcher, answered, setup.memory.micro_batch_tokens, limit)
         return mean_metrics(gather_object([score for _, score in answered]))
 
 

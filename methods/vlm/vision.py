@@ -8,7 +8,7 @@ import torch
 from transformers import AutoModelForImageTextToText
 
 from ...errors import UserError
-from ...models.adapters import add_adapter
+from ...models.adapters import add_adapter, without_adapter
 from ...models.loading import fit_to_tokenizer, load_pretrained, model_class_of
 from ...recipes import VLMRecipe
 
@@ -22,11 +22,6 @@ def load_model(folder: Path | None, recipe: VLMRecipe, processor: Any) -> Any:
     model = load_pretrained(model_class, folder, recipe, unquantised)
     fit_to_tokenizer(model, processor)
     return model
-
-
-def without_adapter(model: Any) -> Any:
-    """The transformers model inside PEFT's wrapper. Its layers keep their adapters."""
-    return model.get_base_model() if hasattr(model, "get_base_model") else model
 
 
 def vision_side(model: Any) -> dict[str, torch.nn.Module]:

@@ -1,7 +1,9 @@
+import itertools
 import json
 import os
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -114,3 +116,15 @@ def test_a_mistake_exits_with_2_and_one_plain_message(tuneyard, sft_recipe, argu
     sft_recipe()
     outcome = tuneyard(*arguments)
     assert (outcome.code, outcome.out, message in outcome.err) == (2, "", True), outcome.err
+
+
+def test_check_scales_the_timed_steps_to_the_whole_run_and_keeps_nothing(tuneyard, sft_recipe, monkeypatch, tmp_path):
+    from tuneyard.methods import trial
+
+    # A clock by which every step takes a second, on rows of one length.
+    monkeypatch.setattr(trial, "time", SimpleNamespace(monotonic=itertools.count().__next__))
+    sft_recipe(rows=[{"prompt": f"{number} z", "completion": "yes"} for number in range(700, 780)])
+    settings = ("data.test_fraction=0", "data.validation_fraction=0", "compute.share_prefixes=false")
+    checked = tuneyard("check", "colours.yaml", *settings, "train.num_train_epochs=30", "--time", "--json").json
+    assert (checked["steps"], checked["train_seconds"]) == (300, pytest.approx(300, rel=0.02))
+    assert not list(tmp_path.glob("runs/colours/*"))

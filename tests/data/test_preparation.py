@@ -105,3 +105,13 @@ def test_a_broken_test_file_is_not_hidden_by_a_large_training_file_nor_by_the_ca
     assert prepare(sft_recipe(f"data.test={test}", "data.max_bad_fraction=0.5")).data.summary.rows.test == 2
     with pytest.raises(UserError, match=r"1 of 3 rows in data\.test are bad"):
         prepare(sft_recipe(f"data.test={test}"))
+
+
+def test_a_growing_file_leaves_two_prepared_versions_and_any_that_a_run_works_on(sft_recipe):
+    other = prepare(sft_recipe("data.max_length=99", rows=colour_rows(10)))
+    busy = prepare(sft_recipe(rows=colour_rows(10)))
+    with busy.run.locked():
+        later = [prepare(sft_recipe(rows=colour_rows(count))) for count in (11, 12, 13)]
+    assert [one.data.folder.is_dir() for one in (other, busy, *later)] == [True, True, False, True, True]
+    prepare(sft_recipe(rows=colour_rows(13)))
+    assert not busy.data.folder.exists()

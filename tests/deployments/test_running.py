@@ -81,9 +81,8 @@ def test_a_run_is_changed_started_and_read_in_the_browser(page, links, colours, 
     assert sorted(run.tags) == ["colours", "sft", "tuneyard"]
     assert len(logs_of(client, run)) < 40
     [result] = project.glob("runs/colours/*/result.json")
-    assert load_recipe(result.with_name("recipe.yaml")) == load_recipe(
-        project / "colours.yaml", ["train.batch_size=12"]
-    )
+    expected = load_recipe(project / "colours.yaml", ["train.batch_size=12", "lora.r=16", "lora.alpha=32"])
+    assert load_recipe(result.with_name("recipe.yaml")).model_dump() == expected.model_dump()
     assert json.loads(result.read_text())["released"]
     artifacts = client.read_artifacts(flow_run_filter=FlowRunFilter(id={"any_": [run.id]}))
     assert sorted(artifact.type for artifact in artifacts) == ["markdown", "progress", "table"]

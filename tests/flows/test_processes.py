@@ -15,9 +15,22 @@ from support.steps import prepare, relative_error, weights_in
 SCRIPT = Path(__file__).parents[2] / "flows" / "sft_flow.py"
 
 
+def as_in_a_terminal():
+    """A test run that was started in the background ignores Ctrl-C, and hands that on."""
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+
+
 def start(folder, *arguments, env=None):
     command = [sys.executable, SCRIPT, "colours.yaml", "--json", *arguments]
-    return subprocess.Popen(command, cwd=folder, env=env, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
+    return subprocess.Popen(
+        command,
+        cwd=folder,
+        env=env,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+        preexec_fn=as_in_a_terminal,
+    )
 
 
 def wait_for(condition, process):
@@ -58,11 +71,16 @@ def test_ctrl_c_saves_a_kill_leaves_no_process_and_the_run_ends_as_if_undisturbe
     flow.communicate()
     assert still_running(family) == []
 
-    # With no server configured, as on a fresh machine.
+    # With no server configured, as on a fresh machine, and twice at once.
     env = {name: value for name, value in os.environ.items() if name != "PREFECT_API_URL"}
     last = saved()[-1]
-    output, errors = start(tmp_path, *settings, env=env | {"PREFECT_HOME": str(tmp_path / "prefect")}).communicate()
-    result = json.loads(output)
+    flows = [start(tmp_path, *settings, env=env | {"PREFECT_HOME": str(tmp_path / "prefect")}) for _ in range(2)]
+    outputs, errors = zip(*(flow.communicate() for flow in flows), strict=True)
+    assert [flow.returncode for flow in flows] == [0, 0], errors
+    result, waiter = sorted(map(json.loads, outputs), key=lambda result: result["cached"])
     assert (result["resumed_from_step"], result["steps"], result["released"]) == (last, 300, True)
-    assert "Parameters on" in errors
+    assert waiter == result | {"cached": True}
+    assert "".join(errors).count("Parameters on") == 1
+    # The processes that trained have scored too.
+    assert result["metrics"]["after"] and "on the test rows" not in "".join(errors)
     assert relative_error(weights_in(Path(result["model_dir"])), straight.weights()) == 0

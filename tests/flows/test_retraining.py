@@ -2,6 +2,7 @@
 
 import json
 import os
+import sys
 import time
 
 import fsspec
@@ -13,6 +14,7 @@ from support.steps import weights_in
 from support.tiny import COLOURS, colour_rows, write_rows
 from tuneyard.errors import TuneyardError
 from tuneyard.flows import retrain_flow
+from tuneyard.store.files import locked
 
 WRONG = dict(zip(COLOURS, reversed(COLOURS.values()), strict=True))
 QUICK = ("evaluate.max_new_tokens=5", "train.num_train_epochs=2")
@@ -29,6 +31,7 @@ def bucket(monkeypatch):
     s3 = fsspec.filesystem("s3")
     s3.mkdir("feed")
     yield lambda name, rows: s3.pipe(f"feed/{name}", "".join(json.dumps(row) + "\n" for row in rows).encode())
+    s3.rm("feed", recursive=True)  # moto's buckets outlive its server
     s3.clear_instance_cache()
     server.stop()
 
@@ -153,4 +156,31 @@ def test_a_dead_feed_is_a_failure(sft_recipe, inline_steps, bucket, tmp_path):
     time.sleep(2)
     with pytest.raises(TuneyardError, match=r"s3://feed/old\.jsonl, is [\d.]+ s old"):
         retrain_flow(recipe, ["data.train=s3://feed/", "data.max_age=1s"])
+    assert inline_steps == []
+
+
+def test_rollback_mends_the_repository_that_was_really_pushed_to(sft_recipe, inline_steps, hub, tuneyard):
+    settings = ("train.max_steps=2", "evaluate.max_new_tokens=2", "gate.tolerance=9")
+    first, _ = (retrain_flow(sft_recipe(*settings, f"seed={seed}").model_dump()) for seed in (1, 2))
+    assert tuneyard("push", "colours", "hub.repo_id=by-hand").code == 0
+    assert tuneyard("rollback", "colours").code == 0
+    name = "adapter_model.safetensors"
+    assert hub.repos["tester/by-hand"].files()[name] == (first.model_dir / name).read_bytes()
+
+
+def test_a_failed_push_is_announced_and_a_later_refused_night_finishes_it(sft_recipe, inline_steps, hub, tmp_path):
+    settings = ("name=unpushed", "train.max_steps=2", "evaluate.max_new_tokens=2", "hub.repo_id=colours")
+    hub.fail("commit", 403, 1)
+    with pytest.raises(TuneyardError, match="denied"):
+        retrain_flow(sft_recipe(*settings).model_dump())
+    assert not retrain_flow(sft_recipe(*settings, "seed=1", "gate.min_gain=99").model_dump()).released
+    name = "adapter_model.safetensors"
+    assert hub.repos["tester/colours"].files()[name] == (tmp_path / "runs/unpushed/current" / name).read_bytes()
+    assert events_of("unpushed", 2) == ["released", "refused"]
+
+
+def test_a_scheduled_run_steps_aside_for_one_at_work(sft_recipe, inline_steps, monkeypatch, tmp_path):
+    monkeypatch.setattr(sys.modules[retrain_flow.fn.__module__], "started_by_schedule", lambda: True)
+    with locked(tmp_path / "runs/colours/.retrain.lock", "colours"):
+        assert retrain_flow(sft_recipe().model_dump(), return_state=True).name == "Skipped"
     assert inline_steps == []

@@ -11,7 +11,7 @@ from support.tiny import make_model
 from tuneyard.data.chat_tokens import TokenSequence
 from tuneyard.errors import UserError
 from tuneyard.models import tree_attention
-from tuneyard.models.fast_linear import speed_up_linear_layers
+from tuneyard.models.cpu_layers import speed_up_layers
 from tuneyard.models.micro_batches import pad_sequences
 from tuneyard.models.sharing import share_prefixes
 
@@ -42,7 +42,7 @@ def random_rows(seed):
 def with_sharing(model, setting="auto"):
     base = model.get_base_model() if hasattr(model, "get_base_model") else model
     add_fused_lm_head(base, outputs=("log_probs", "entropy", "is_top1", "mean_logits", "log_sum_sq_probs"))
-    speed_up_linear_layers(model)
+    speed_up_layers(model)
     return share_prefixes(model, setting)
 
 
@@ -70,16 +70,18 @@ def test_sharing_gives_the_loss_and_gradients_of_the_padded_batch(name, lora, ch
     sharing = with_sharing(ours, setting=True)
     if checkpointing:
         ours.activation_checkpointing_enable()
+    tokens = 0
     for seed in range(6):
         # Small blocks too, so that these short rows take every path through the attention.
         monkeypatch.setattr(tree_attention, "_BLOCK_QUERIES", {device: [128, 20, 1][seed % 3]})
         batch = {key: value.to(device) for key, value in pad_sequences(random_rows(seed), pad_id=0).items()}
+        tokens += int(batch["attention_mask"].sum())
         expected_loss, expected = loss_and_gradients(stock, batch)
         loss, gradients = loss_and_gradients(ours, batch, fused_lm_head=True)
         assert loss == pytest.approx(expected_loss, rel=1e-5)
         assert relative_error(gradients, expected) < 1e-5
     assert sharing.max_length is None
-    assert sharing.computed_tokens < 0.8 * sharing.tokens
+    assert sharing.computed_tokens < 0.8 * tokens
 
 
 @pytest.mark.parametrize("setting", [True, False])

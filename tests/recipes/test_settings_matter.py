@@ -278,12 +278,10 @@ PROOFS = {
     "compute.accelerate_config": "tasks/test_devices.py::test_the_users_accelerate_config_is_followed",
     "compute.micro_batch_tokens": Case(passes, 1),
     "compute.activation_checkpointing": each(passes, True),
-    "compute.share_prefixes": each(passes, False),
+    "compute.share_prefixes": Case(passes, False, methods=("sft", "dpo")),  # the others cannot share, and refuse true
     "compute.fused_kernels": Case(loading_on_a_gpu, True),
     "compute.env": Case(command, "{COLOUR: blue}"),
 }
-# Keys that a method accepts and has no use for.
-IDLE = {f"{method} compute.share_prefixes" for method in ("mlm", "speech", "vlm")}
 
 
 def keys_of(settings, prefix=""):
@@ -301,8 +299,7 @@ def cases():
             own, shared = PROOFS.get(f"{method} {key}"), PROOFS.get(key)
             first = "sft" if key in KEYS["sft"] else method
             if isinstance(own or shared, Case) and (own or method in (shared.methods or [first])):
-                marks = [pytest.mark.xfail(strict=True, raises=AssertionError)] if f"{method} {key}" in IDLE else []
-                yield pytest.param(method, key, own or shared, id=f"{method} {key}", marks=marks)
+                yield pytest.param(method, key, own or shared, id=f"{method} {key}")
 
 
 @pytest.fixture(scope="module")

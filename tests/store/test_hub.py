@@ -249,14 +249,14 @@ def test_local_paths_are_cut_in_what_is_published_and_kept_on_disk(server, tmp_p
     files = ADAPTER | {
         "adapter_config.json": {"base_model_name_or_path": "/home/me/my models/base/", "r": 16},
         "tokenizer_config.json": {"name_or_path": "C:\\Users\\me\\base", "eos_token": "/end"},
-        "config.json": {"text_config": {"_name_or_path": "../me/base"}},
+        "processor_config.json": {"text_config": {"_name_or_path": "../me/base"}},
     }
     push(tmp_path, files)
     published = {name: json.loads(text) for name, text in server.repos[REPO].files().items() if "config" in name}
     assert published == {
         "adapter_config.json": {"base_model_name_or_path": "base", "r": 16},
         "tokenizer_config.json": {"name_or_path": "base", "eos_token": "/end"},
-        "config.json": {"text_config": {"_name_or_path": "base"}},
+        "processor_config.json": {"text_config": {"_name_or_path": "base"}},
     }
     assert all(json.loads((tmp_path / name).read_text()) == files[name] for name in published)
 
@@ -311,3 +311,19 @@ assert not {"torch", "transformers", "prefect"} & set(sys.modules)
 """
     subprocess.run([sys.executable, "-c", code], cwd=write(tmp_path, WHOLE), env=os.environ | server.env, check=True)
     assert server.repos[REPO].files()["model.safetensors"] == b"all weights"
+
+
+@pytest.mark.parametrize(
+    "error",
+    [
+        RuntimeError("Task error: File reconstruction error: CAS Client Error: Request middleware error"),
+        OSError("Consistency check failed: file should be of size 9 but has size 4"),
+    ],
+)
+def test_a_download_that_breaks_off_may_be_retried(server, waits, error):
+    def broken():
+        raise error
+
+    with pytest.raises(TransientError, match="connection to the Hub failed"):
+        hub.hub_call("model.name: a/b", broken, retries=1)
+    assert waits == [1]

@@ -74,8 +74,8 @@ def test_card_holds_no_local_path_private_url_or_block_name(tmp_path):
         start=StartingModel(base=local, adapter=local, tokenizer=local),
         result=make_result(
             tmp_path,
-            metrics=Metrics(before={metric: 0.1}, after={metric: 0.9}),
-            gate=make_verdict(metric=metric, reason=f"The {metric} rose."),
+            metrics=Metrics(before={"f1": 0.1}, after={"f1": 0.9}),
+            gate=make_verdict(metric="f1", reason="The f1 rose."),
         ),
         recipe=recipe(
             output_dir="/srv/secret",
@@ -86,7 +86,7 @@ def test_card_holds_no_local_path_private_url_or_block_name(tmp_path):
             },
             train={"extra": {"logging_dir": "C:\\secret\\logs"}},
             evaluate={"metrics": [metric]},
-            gate={"metric": metric},
+            gate={"metric": "f1"},
             hub={"repo_id": "triage", "token_block": "secret"},
             wandb={"key_block": "secret"},
             compute={"env": {"PROXY": "secret"}},

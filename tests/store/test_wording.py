@@ -33,5 +33,7 @@ def test_durations_carry_over(seconds, shown):
 @pytest.mark.parametrize("verdict", ["passed", "refused", "waiting"])
 def test_only_a_released_run_is_called_released(tmp_path, verdict):
     gate = make_verdict(verdict=verdict)
-    assert status(make_result(tmp_path, gate=gate, released=True)) == "Released"
+    assert status(make_result(tmp_path, gate=gate, released=True)) == (
+        "Released" if verdict == "passed" else "Released by hand, past the gate"
+    )
     assert "Released" not in status(make_result(tmp_path, gate=gate, released=False))

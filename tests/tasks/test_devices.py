@@ -78,7 +78,7 @@ def test_the_users_accelerate_config_is_followed(sft_recipe, tmp_path):
     with training_command(sft_recipe(f"compute.accelerate_config={tmp_path / 'own.yaml'}")) as command:
         arguments, env = as_accelerate_reads_it(command, tmp_path)
     assert (gpus(command), command.processes, arguments.nnodes, arguments.nproc_per_node) == ("0,2", 4, "2", "2")
-    assert (arguments.master_addr, env["ACCELERATE_DYNAMO_BACKEND"]) == ("127.0.0.1", "INDUCTOR")
+    assert (arguments.rdzv_endpoint.partition(":")[0], env["ACCELERATE_DYNAMO_BACKEND"]) == ("127.0.0.1", "INDUCTOR")
 
 
 @pytest.mark.parametrize(

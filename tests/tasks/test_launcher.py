@@ -77,6 +77,9 @@ def test_a_secret_travels_by_environment_alone(launch):
     [
         (RuntimeError("CUDA out of memory. Tried to allocate 2 GiB"), OutOfMemory, "memory"),
         (RuntimeError("DefaultCPUAllocator: can't allocate memory"), OutOfMemory, "memory"),
+        (RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling cublasCreate"), OutOfMemory, "memory"),
+        (RuntimeError("NCCL error in: x.cpp\nCuda failure 2 'out of memory'"), OutOfMemory, "memory"),
+        (RuntimeError("CUDA error: device-side assert triggered"), TuneyardError, "device-side"),
         (OSError(errno.ENOSPC, "No space left on device"), TuneyardError, "disk is full"),
         (ConnectionResetError("by peer"), TransientError, "by peer"),
         (KeyError("x"), TuneyardError, "KeyError"),
@@ -90,3 +93,23 @@ def test_a_steps_exception_is_sorted_by_whether_a_retry_can_help(error, kind, wo
 def test_the_time_left_counts_only_the_steps_since_a_resume():
     progress = Progress(label="Training", done=60, total=100, loss=0.5)
     assert describe(progress, done_since=10, seconds_since=30) == "step 60/100, loss 0.5000, 0:02:00 left"
+
+
+def test_a_step_that_the_kernel_killed_for_memory_gets_smaller_micro_batches(launch, monkeypatch, tmp_path):
+    log = tmp_path / "train.log"
+    monkeypatch.setattr(launcher, "_kernel_kills", lambda: log.read_text().count("0") if log.exists() else 0)
+    code = "print(tries := job['out_of_memory'], flush=True); open('done', 'w') if tries else os.kill(os.getpid(), 9)"
+    assert launch(code).split() == ["0", "1"]
+
+
+def test_a_step_that_only_complains_counts_as_silent(launch, monkeypatch):
+    monkeypatch.setattr(launcher, "SECONDS_OF_SILENCE", 2)
+    with pytest.raises(TransientError, match="no progress"):
+        launch(
+            "print('{}', file=open('events.jsonl', 'a'))\n"
+            "for _ in range(200): print('retry', flush=True); time.sleep(0.1)"
+        )
+
+
+def test_a_failure_in_the_job_that_follows_leaves_the_first_a_success(launch):
+    assert launch("open('done', 'w'); print('trained')\n" + fail("OutOfMemory")).split() == ["trained"]

@@ -17,7 +17,7 @@ from tuneyard.recipes import load_recipe
 def test_init_writes_a_recipe_that_check_accepts(tmp_path, tuneyard, tiny_llama):
     write_rows(tmp_path / "rows.jsonl", [prepared_row(tmp_path, number) for number in range(4)])
     assert tuneyard("init", "speech", "--data", "rows.jsonl").code == 0
-    for model in (tiny_llama, "tiny"):
+    for model in (tiny_llama, "from-scratch"):
         report = tuneyard("check", "speech.yaml", f"model.name={model}", "data.codec=null", "--json").json
         assert report["rows_kept"] == 4
         assert report["samples"][0]["trained"] == ["sky", "blue"]

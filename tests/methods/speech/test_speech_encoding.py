@@ -62,14 +62,14 @@ def test_rows_that_do_not_fit_the_others_are_named(tmp_path):
     rows[2]["machine_unit"][0][0] = 16
     rows[3]["text_with_pad"][0] += "[PAD]" * 6
     with pytest.raises(UserError) as error:
-        prepare(speech_recipe(tmp_path, "tiny", rows=rows))
+        prepare(speech_recipe(tmp_path, "from-scratch", rows=rows))
     for line, words in enumerate(["has 4 codebooks", "has 1 numbers", "holds code 16", "the user's text 18"], 1):
         assert any(f"line {line}:" in text and words in text for text in str(error.value).splitlines())
 
 
 def test_a_prepared_row_past_the_limit_is_cut_and_counted(tmp_path):
     rows = [prepared_row(tmp_path, number, frames) for number, frames in enumerate([9, 10, 20])]
-    found, _, data = records(speech_recipe(tmp_path, "tiny", "data.max_length=10", rows=rows))
+    found, _, data = records(speech_recipe(tmp_path, "from-scratch", "data.max_length=10", rows=rows))
     assert [(record["tokens"], record["cut"]) for record in found] == [(10, False), (10, True), (10, True)]
     assert data.summary.truncated == 2
 
@@ -88,7 +88,7 @@ def test_a_recording_is_encoded_by_mimi_once(tmp_path, tiny_llama, monkeypatch):
 
     with monkeypatch.context() as patch:
         patch.delattr(MimiModel, "encode")
-        (again,), _, _ = records(speech_recipe(tmp_path, "tiny", f"data.codec={mimi}", rows=rows))
+        (again,), _, _ = records(speech_recipe(tmp_path, "from-scratch", f"data.codec={mimi}", rows=rows))
     assert again["codes"] == record["codes"]
     save_mimi(mimi, seed=1)
     (other,), _, _ = records(speech_recipe(tmp_path, tiny_llama, f"data.codec={mimi}", rows=rows))
@@ -111,4 +111,4 @@ def test_recordings_need_a_codec_that_fits(tmp_path, tiny_llama):
         ([f"data.codec={mimi}", "data.codebooks=9"], "has 8 codebooks"),
     ]:
         with pytest.raises(UserError, match=message):
-            prepare(speech_recipe(tmp_path, "tiny", *overrides, rows=rows))
+            prepare(speech_recipe(tmp_path, "from-scratch", *overrides, rows=rows))

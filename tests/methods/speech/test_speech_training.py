@@ -162,7 +162,7 @@ def test_a_users_own_class_trains(tmp_path, tiny_llama, name, runs_free):
 )
 def test_a_model_that_cannot_be_built_is_a_users_mistake(tmp_path, override, message):
     with pytest.raises(UserError, match=message):
-        prepare(speech_recipe(tmp_path, "tiny", override)).trainer()
+        prepare(speech_recipe(tmp_path, "from-scratch", override)).trainer()
 
 
 def test_speech_and_silence_are_scored_apart():
@@ -182,7 +182,7 @@ def test_speech_and_silence_are_scored_apart():
 
 def test_a_resized_model_reloads_and_runs_free_on_rows_that_fill_its_positions(tmp_path):
     config = "model.config={hidden_size: 32, max_position_embeddings: 12}"
-    prepared = prepare(speech_recipe(tmp_path, "tiny", config, "train.max_steps=1"))
+    prepared = prepare(speech_recipe(tmp_path, "from-scratch", config, "train.max_steps=1"))
     prepared.train()
     assert prepared.data.summary.truncated
     assert 0 <= prepared.evaluate()[1].metrics["turn_taking_accuracy"] <= 1

@@ -1,4 +1,4 @@
-"""Linear and LoRA layers for the CPU that compute the same with faster products and fewer temporaries."""
+"""Linear, LoRA and norm layers for the CPU that compute the same with faster products and fewer temporaries."""
 
 import types
 from typing import Any
@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from peft.tuners import lora
 from torch import Tensor, nn
+from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
 from .products import is_plain_cpu, linear
 
@@ -40,13 +41,45 @@ class _Linear(torch.autograd.Function):
         return dx, linear(dy.T, x.T) if needs_weight else None, dy.sum(dim=0) if needs_bias else None, da, db, None
 
 
-def speed_up_linear_layers(model: nn.Module) -> None:
+class _FrozenRMSNorm(torch.autograd.Function):
+    """weight · x / rms(x), in five passes over x where autograd takes over a dozen."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+        scale = (torch.linalg.vector_norm(x, dim=-1, keepdim=True).square_() / x.shape[-1] + epsilon).rsqrt_()
+        ctx.save_for_backward(x, weight, scale)
+        return (x * scale).mul_(weight)
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight, scale = ctx.saved_tensors
+        dx = dy * weight
+        along_x = torch.linalg.vecdot(dx, x)[..., None] * scale.square() / x.shape[-1]
+        return dx.addcmul_(x, along_x, value=-1).mul_(scale), None, None
+
+
+def speed_up_layers(model: nn.Module) -> None:
     """Each layer falls back to its own `forward` for anything but plain float32 on a CPU."""
     for module in model.modules():
         if type(module) is nn.Linear and is_plain_cpu(module.weight):
             module.forward = types.MethodType(_linear_forward, module)  # type: ignore[method-assign]
         elif type(module) is lora.Linear and type(module.base_layer) is nn.Linear and module.base_layer.weight.is_cpu:
             module.forward = types.MethodType(_lora_forward, module)
+        elif _is_plain_rms_norm(module):
+            module.forward = types.MethodType(_norm_forward, module)  # type: ignore[method-assign]
+
+
+def _is_plain_rms_norm(module: Any) -> bool:
+    """Each family has a class of its own. These are Llama's formula, letter for letter."""
+    ours, llamas = getattr(type(module).forward, "__code__", None), LlamaRMSNorm.forward.__code__
+    same = ours and (ours.co_code, ours.co_names, ours.co_consts) == (llamas.co_code, llamas.co_names, llamas.co_consts)
+    return bool(same) and is_plain_cpu(module.weight)
+
+
+def _norm_forward(norm: Any, hidden_states: Tensor) -> Tensor:
+    if is_plain_cpu(hidden_states) and is_plain_cpu(norm.weight) and not norm.weight.requires_grad:
+        return _FrozenRMSNorm.apply(hidden_states, norm.weight, norm.variance_epsilon)
+    return type(norm).forward(norm, hidden_states)
 
 
 def _apply(x: Tensor, layer: nn.Linear, a: Tensor | None = None, b: Tensor | None = None, scale: float = 1) -> Tensor:

@@ -1,0 +1,97 @@
+"""What a run costs beside its optimizer steps.
+
+    python benchmarks/overheads.py [runs] [preparation] [forecasts]     # by default, all three
+
+runs: a tiny run against the plain TRL script, and a fully cached run, with a Prefect server running.
+preparation: the time and memory to prepare 100,000 and 1,000,000 rows.
+forecasts: `tuneyard check --time` against the run that follows it.
+"""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import psutil
+from race import STOCK, TUNEYARD, stock_job, timed
+from speed import PUBLIC_DATA, write_recipe
+from works import MODEL, WORKS
+
+from tuneyard.store.runs import Run
+
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+
+from support import tiny
+from support.servers import prefect_server_at, unused_port
+
+Values = dict[str, Any]
+
+
+def runs(folder: Path) -> Iterator[Values]:
+    rows, model = tiny.write_rows(folder / "rows.jsonl", tiny.colour_rows(200)), tiny.save_model(folder / "model")
+    values = {"model": {"name": str(model)}, "data": {"train": str(rows)}, "train": {"batch_size": 8, "max_steps": 10}}
+    recipe = write_recipe(values, ["data.validation_fraction=0.05", "data.test_fraction=0.1"], folder)
+    url = f"http://127.0.0.1:{unused_port()}/api"
+    os.environ.update(PREFECT_HOME=str(folder), PREFECT_API_URL=url)
+    with prefect_server_at(url, folder):
+        first, cached = (timed(*TUNEYARD, "run", recipe, "--json") for _ in range(2))
+    del os.environ["PREFECT_API_URL"]
+    (folder / "job.json").write_text(json.dumps(stock_job(Run(Path(first["run_dir"])))), encoding="utf-8")
+    stock = timed(*STOCK, folder / "job.json", "default")
+    yield {name: round(one["command_seconds"], 1) for name, one in (("run", first), ("cached", cached), ("trl", stock))}
+
+
+def preparation(folder: Path) -> Iterator[Values]:
+    """The least that `check` takes, on ten rows, is its imports."""
+    for count in (10, 100_000, 1_000_000):
+        with (folder / "rows.jsonl").open("w", encoding="utf-8") as file:
+            for number in range(count):
+                row = {"prompt": f"Where is my parcel, order {number}?", "completion": "It is on its way to you."}
+                file.write(json.dumps(row) + "\n")
+        (folder / "recipe.yaml").write_text(f"model: {{name: {MODEL}}}\ndata: {{train: rows.jsonl}}\noutput_dir: runs")
+        began, peak = time.monotonic(), 0
+        check = psutil.Popen([*TUNEYARD, "check", str(folder / "recipe.yaml")], stdout=subprocess.DEVNULL)
+        while check.poll() is None:
+            with suppress(psutil.Error):
+                # Each process counts its share of the pages that it has in common with others.
+                peak = max(peak, sum(one.memory_full_info().pss for one in (check, *check.children())))
+                cpu = sum(check.cpu_times()[:4])
+            time.sleep(0.5)
+        if check.returncode:
+            sys.exit("tuneyard check failed.")
+        seconds = time.monotonic() - began
+        yield {"rows": count, "seconds": round(seconds), "cores": round(cpu / seconds, 1), "gb": round(peak / 1e9, 2)}
+
+
+def forecasts(folder: Path) -> Iterator[Values]:
+    for name, steps in (("labels", 8), ("unshared", 8), ("dpo", 6), ("mlm", 300)):
+        (own := folder / name).mkdir()
+        recipe = write_recipe(WORKS[name](PUBLIC_DATA, own), [f"train.max_steps={steps}"], own)
+        check = timed(*TUNEYARD, "check", recipe, "--time", "--json")
+        training = Run(Path(timed(*TUNEYARD, "run", recipe, "--json")["run_dir"])).finished_training()
+        keys = ("train_seconds", "peak_memory_bytes")
+        yield {"work": name} | {key: {"predicted": check[key], "measured": getattr(training, key)} for key in keys}
+
+
+def main() -> None:
+    parts = {part.__name__: part for part in (runs, preparation, forecasts)}
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("parts", nargs="*", metavar="PART")
+    chosen = parser.parse_args().parts
+    if unknown := set(chosen) - set(parts):
+        parser.error(f"there is no part {unknown.pop()}. Choose from {', '.join(parts)}")
+    for name in chosen or parts:
+        with tempfile.TemporaryDirectory() as scratch:
+            for figures in parts[name](Path(scratch)):
+                print(name, json.dumps(figures), flush=True)
+
+
+if __name__ == "__main__":
+    main()

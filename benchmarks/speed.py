@@ -1,0 +1,118 @@
+"""Races Tuneyard against stock TRL: the same model, rows, order, adapter, precision and optimizer steps.
+
+    python benchmarks/speed.py [WORK ...]            # by default, all of them
+    python benchmarks/speed.py --data FILE [--method sft|dpo|mlm] [key=value ...]
+
+It fails if the final losses differ. Run it on an idle machine.
+"""
+
+import argparse
+import json
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from works import MODEL, WORKS
+
+from tuneyard.cli.terminal import print_table, quiet_libraries
+from tuneyard.errors import UserError
+from tuneyard.recipes.loading import build_recipe, dump_recipe, recipe_class
+
+Values = dict[str, Any]
+PUBLIC_DATA = Path(__file__).parents[2] / "shared" / "data"
+GENERATION = "generation"
+_SIDES = {"tuneyard": "Tuneyard", "best": "stock, best", "default": "stock, default"}
+
+
+def write_recipe(values: Values, overrides: list[str], folder: Path) -> Path:
+    """Only the optimizer steps, which is all that the stock script does."""
+    values = {"method": "sft", "name": "bench", "output_dir": str(folder / "runs"), "model": {"name": MODEL}} | values
+    values["data"] |= {"validation_fraction": 0, "test_fraction": 0}
+    values["train"] = {"learning_rate": 1e-3, "warmup_steps": 0} | values["train"]
+    recipe = build_recipe(recipe_class(values["method"]), values | {"compute": {"processes": 1}}, overrides)
+    (folder / "recipe.yaml").write_text(dump_recipe(recipe), encoding="utf-8")
+    return folder / "recipe.yaml"
+
+
+def measure(name: str, arguments: argparse.Namespace, overrides: list[str]) -> Values:
+    from generation import race_generation
+    from race import race
+
+    with tempfile.TemporaryDirectory() as scratch:
+        if name == arguments.data:
+            values = {"method": arguments.method, "data": {"train": name}, "train": {"batch_size": 8, "max_steps": 4}}
+            values |= {"model": {"name": "from-scratch"}} if arguments.method == "mlm" else {}
+        else:
+            values = WORKS["labels" if name == GENERATION else name](arguments.public_data, Path(scratch))
+        recipe = write_recipe(values, overrides, Path(scratch))
+        return race_generation(recipe) if name == GENERATION else race(recipe, not arguments.skip_defaults)
+
+
+def agrees(result: Values) -> bool:
+    if "same_answers" in result:
+        return result["same_answers"] == result["rows"] or result["dtype"] != "float32"
+    tolerance = 1e-3 if "CPU" in result["hardware"] else 5e-2
+    losses = [result[side]["loss"] for side in _SIDES if result[side]]
+    return max(losses) - min(losses) <= tolerance * max(losses)
+
+
+def show(name: str, result: Values) -> None:
+    if "same_answers" in result:
+        ours, theirs = result["tuneyard"]["seconds"], result["best"]["seconds"]
+        print(f"\n{name}: {theirs / ours:.1f}× ({ours:.1f} s against {theirs:.1f} s), ", end="")
+        print(f"{result['same_answers']} of {result['rows']} answers the same", flush=True)
+        return
+    ratio = result["best"]["train_seconds"] / result["tuneyard"]["train_seconds"]
+    print(f"\n{name}: {ratio:.2f}× on {result['steps']} steps of {result['batch_size']} rows ({result['hardware']})")
+    rows = [
+        [
+            label,
+            f"{side['train_seconds']:.1f} s",
+            f"{side['command_seconds']:.0f} s",
+            f"{side['peak_memory_bytes'] / 1e9:.1f} GB",
+            f"{side['loss']:.5f}",
+            json.dumps(side["variant"]) if side.get("variant") else "",
+        ]
+        for key, label in _SIDES.items()
+        if (side := result[key])
+    ]
+    print_table(["", "training", "command", "memory", "final loss", ""], rows)
+    print(
+        f"Tuneyard computed {result['computed_tokens']:,} of {result['tokens']:,} tokens, at "
+        f"{result['product_share']:.0%} of the machine's matrix-product rate.",
+        flush=True,
+    )
+
+
+def main() -> None:
+    names = [*WORKS, GENERATION]
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("words", nargs="*", metavar="WORK or key=value", help=f"{', '.join(names)}; recipe settings")
+    parser.add_argument("--data", metavar="FILE", help="your own rows")
+    parser.add_argument("--method", choices=("sft", "dpo", "mlm"), default="sft", help="for --data")
+    parser.add_argument("--public-data", type=Path, default=PUBLIC_DATA, metavar="FOLDER", help="see works.py")
+    parser.add_argument("--skip-defaults", action="store_true", help="leave out TRL's default settings, the slowest")
+    parser.add_argument("--out", type=Path, metavar="FILE", help="add the figures to this JSON file")
+    arguments = parser.parse_intermixed_args()
+    overrides = [word for word in arguments.words if "=" in word]
+    chosen = [word for word in arguments.words if word not in overrides]
+    if unknown := set(chosen) - set(names):
+        parser.error(f"there is no work {unknown.pop()}. Choose from {', '.join(names)}")
+    quiet_libraries()
+    differing = []
+    for name in [*chosen, *filter(None, [arguments.data])] or names:
+        try:
+            result = measure(name, arguments, overrides)
+        except UserError as error:
+            parser.error(str(error))
+        show(name, result)
+        differing += [] if agrees(result) else [name]
+        if arguments.out:
+            earlier = json.loads(arguments.out.read_bytes()) if arguments.out.exists() else {}
+            arguments.out.write_text(json.dumps(earlier | {name: result}, indent=1), encoding="utf-8")
+    sys.exit(f"The results differ: {', '.join(differing)}." if differing else 0)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,89 @@
+"""The works of the speed benchmark, as recipes. A work whose public data set is absent makes its own rows."""
+
+import json
+import random
+from collections.abc import Callable
+from importlib.resources import files
+from pathlib import Path
+from typing import Any
+
+Values = dict[str, Any]
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_WORDS = """the my a your card parcel order refund account price week still again never late wrong new old small blue
+arrived charged missing changed broken asked said want need can please help why when where and but so to for"""
+
+
+def _text(rng: random.Random, fewest: int, most: int) -> str:
+    """A token a word, for most tokenizers."""
+    return " ".join(rng.choices(_WORDS.split(), k=rng.randint(fewest, most)))
+
+
+def _made(folder: Path, count: int, rows: Callable[[random.Random], list[Values]]) -> str:
+    rng = random.Random(0)
+    lines = [json.dumps(row) + "\n" for _ in range(count) for row in rows(rng)]
+    (folder / "made.jsonl").write_text("".join(lines), encoding="utf-8")
+    return str(folder / "made.jsonl")
+
+
+def _pairs(folder: Path, prompt: tuple[int, int], answer: tuple[int, int], count: int = 400) -> str:
+    return _made(folder, count, lambda rng: [{"prompt": _text(rng, *prompt), "completion": _text(rng, *answer)}])
+
+
+def labels(public: Path, folder: Path) -> Values:
+    if (public / "banking77_train.csv").is_file():
+        names = json.loads((public / "banking77_categories.json").read_bytes())
+        data = {"train": str(public / "banking77_train.csv"), "columns": {"prompt": "text", "completion": "category"}}
+    else:
+        names = [_text(random.Random(number), 2, 4).replace(" ", "_") for number in range(77)]
+        data = {"train": _pairs(folder, (5, 25), (3, 7))}
+    data["system_prompt"] = f"Classify the customer's message. Answer with one of these labels: {', '.join(names)}"
+    return {"data": data | {"max_rows": 2000}, "train": {"batch_size": 16, "max_steps": 2}}
+
+
+def dialogues(public: Path, folder: Path) -> Values:
+    def turns(rng: random.Random) -> list[Values]:
+        roles = ["user", "assistant"] * rng.randint(6, 10)
+        said = [{"role": role, "content": _text(rng, 8, 25)} for role in roles]
+        return [{"prompt": said[:at], "completion": said[at]["content"]} for at in range(1, len(said), 2)]
+
+    train = {"batch_size": 16, "max_steps": 2, "shuffle_by": "group"}
+    return {"data": {"train": _made(folder, 100, turns)}, "train": train}
+
+
+def tools(public: Path, folder: Path) -> Values:
+    data = {"train": str(public / "drone_training.jsonl"), "chat_template": "chatml"}
+    if not Path(data["train"]).is_file():
+        data = {"train": _pairs(folder, (5, 20), (15, 30)), "system_prompt": _text(random.Random(0), 1000, 1000)}
+    return {"data": data, "train": {"batch_size": 8, "max_steps": 2}}
+
+
+def unshared(public: Path, folder: Path) -> Values:
+    file = public / "gsm8k_train.jsonl"
+    rows = str(file) if file.is_file() else _pairs(folder, (30, 90), (50, 170))
+    return {"data": {"train": rows}, "train": {"batch_size": 8, "max_steps": 4}}
+
+
+def long_rows(public: Path, folder: Path) -> Values:
+    rows = _made(folder, 8, lambda rng: [{"text": _text(rng, 5000, 5000)}])
+    return {"data": {"train": rows, "max_length": 4096}, "train": {"batch_size": 1, "max_steps": 1}}
+
+
+def dpo(public: Path, folder: Path) -> Values:
+    def pair(rng: random.Random) -> list[Values]:
+        return [{"prompt": _text(rng, 20, 200), "chosen": _text(rng, 50, 300), "rejected": _text(rng, 50, 300)}]
+
+    file = public / "dpo_en_demo.json"
+    data = {"train": str(file) if file.is_file() else _made(folder, 200, pair), "max_length": 512}
+    return {"method": "dpo", "data": data, "train": {"batch_size": 4, "max_steps": 2, "learning_rate": 1e-4}}
+
+
+def mlm(public: Path, folder: Path) -> Values:
+    file = public / "tox21.csv"
+    rows = file if file.is_file() else files("tuneyard.examples") / "mlm" / "molecules.csv"
+    train = {"batch_size": 32, "max_steps": 60, "warmup_steps": 0}
+    return {"method": "mlm", "model": {"name": "from-scratch"}, "data": {"train": str(rows)}, "train": train}
+
+
+WORKS: dict[str, Callable[[Path, Path], Values]] = {
+    work.__name__: work for work in (labels, dialogues, tools, unshared, long_rows, dpo, mlm)
+}
