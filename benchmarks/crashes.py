@@ -119,7 +119,7 @@ class Trial:
     def strike(self, kill: Kill) -> bool:
         """Returns whether the kill left a half-written checkpoint."""
         hold = self.hub.hold(kill.request) if kill.request else None
-        self._wait_for(self._moment(kill))
+        self._wait_for(self._moment(kill), every=0.2 if kill.moment == "starting" else 0.02)
         victim = self._processes(kill.victim)[-1]
         self._wait_for(lambda: kill.moment != "save" or bool(self._files("checkpoints/.partial-saving/*")))
         time.sleep(kill.delay)
@@ -140,7 +140,7 @@ class Trial:
             earlier = self.hub.requests.count(kill.request)
             return lambda: self.hub.requests.count(kill.request) > earlier
         if kill.moment == "starting":
-            return lambda: time.sleep(0.2) or bool(self._files("train.log") and self._processes("trainer"))
+            return lambda: bool(self._files("train.log") and self._processes("trainer"))
         if kill.moment == "scoring":
             return lambda: bool(self._files("training.json"))
         # A checkpoint that this attempt wrote, so that the trainer is past its start.

@@ -22,7 +22,7 @@ def command(arguments: Namespace) -> None:
     log_plainly()
     recipe = recipe_for_file(arguments.method, arguments.file, arguments.overrides)
     files = find_files(recipe.data.train, "train", cache_folder(recipe))
-    read, warnings = 0, set()
+    read, warnings = 0, set[str]()
     with Path(os.devnull).open("w", encoding="utf-8", errors="replace") as nowhere:
         ledger = Ledger(nowhere)
         for read, (source, row) in enumerate(parse_rows(files, row_format(recipe.method), recipe.data), 1):

@@ -38,7 +38,8 @@ def example_recipe(method: str) -> Path:
 
 def _recipe(file: str | None, overrides: list[str], flow: str | None) -> Recipe:
     if flow and file and "=" in file and not Path(file).exists():
-        file, overrides = None, [file, *overrides]
+        overrides = [file, *overrides]
+        file = None
     if flow and file is None and any(override.startswith("data.train=") for override in overrides):
         # Other data must not inherit the example's system prompt, columns and name.
         model = read_recipe(example_recipe(flow), (), flow).model.name

@@ -10,7 +10,7 @@ import psutil
 
 def main() -> None:
     """Standard input is a pipe from the command, which closes however that ends."""
-    command, servers = psutil.Process(os.getppid()), []
+    command, servers = psutil.Process(os.getppid()), list[psutil.Process]()
     while not select.select([sys.stdin], [], [], None if servers else 0.1)[0]:
         with suppress(psutil.Error):
             servers = [child for child in command.children() if "uvicorn" in child.cmdline()]

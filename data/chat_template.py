@@ -129,7 +129,10 @@ class ChatTemplate:
     def _tool_call_terminator(self) -> list[str]:
         """Some templates end a tool call with a token of its own."""
         call = {"id": "call12345", "type": "function", "function": {"name": _PROBE, "arguments": {}}}
-        chat = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "", "tool_calls": [call]}]
+        chat: list[Message] = [
+            {"role": "user", "content": "Hi"},
+            {"role": "assistant", "content": "", "tool_calls": [call]},
+        ]
         try:
             _, name, ending = self._render(chat, None, generation_prompt=False).rpartition(_PROBE)
         except BadRow:

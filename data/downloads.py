@@ -136,7 +136,7 @@ def _modified(info: dict[str, Any]) -> float:
     value = next(filter(None, map(values.get, _TIME_KEYS)), 0)
     for parse in (datetime.fromisoformat, parsedate_to_datetime) if isinstance(value, str) else ():
         with suppress(ValueError):
-            return parse(value).timestamp()
+            return parse(str(value)).timestamp()
     return value.timestamp() if isinstance(value, datetime) else value if isinstance(value, int | float) else 0
 
 

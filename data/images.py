@@ -53,7 +53,7 @@ def image_hash(location: str) -> str:
     """Of the file's bytes, wherever they are kept. Checks the header too, and decodes nothing."""
     with _stream(location) as stream, _opened(stream, _name(location)):
         stream.seek(0)
-        return hashlib.file_digest(stream, "sha256").hexdigest()[:32]  # type: ignore[arg-type]
+        return hashlib.file_digest(stream, "sha256").hexdigest()[:32]  # type: ignore[call-overload]
 
 
 def load_image(location: str) -> Image.Image:

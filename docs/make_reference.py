@@ -56,7 +56,7 @@ def reference() -> str:
 
 def schema() -> str:
     """Draft 7, which editors know best."""
-    models = [(recipe, "validation") for recipe in RECIPES.values()]
+    models: list[Any] = [(recipe, "validation") for recipe in RECIPES.values()]
     references, whole = models_json_schema(models, ref_template="#/definitions/{model}")
     sections = {section.__name__: section for recipe in RECIPES.values() for section in sections_in(recipe)}
     definitions = whole["$defs"]

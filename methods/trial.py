@@ -46,8 +46,8 @@ def predict_seconds(
     affordable = max(_FEWEST_STEPS, int(_TOKENS_BY_PARAMETERS / plan.total_parameters / typical))
     steps, watch = min(plan.steps, len(plan.step_tokens), _MOST_STEPS, affordable), _Stopwatch()
     with tempfile.TemporaryDirectory(prefix="tuneyard-trial-") as scratch:
-        values = recipe.model_dump() | {"output_dir": scratch}
-        values["train"]["max_steps"] = steps
+        values = recipe.model_dump()
+        values["output_dir"], values["train"]["max_steps"] = scratch, steps
         setup = training_setup(Job(step="train", recipe=values, start=start, data=data, run_dir=Path(scratch)), channel)
         trainer = load_method(recipe.method).trainer(replace(setup, validation_rows=[]))
         trainer.add_callback(watch)

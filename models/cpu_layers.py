@@ -66,7 +66,7 @@ def speed_up_layers(model: nn.Module) -> None:
         elif type(module) is lora.Linear and type(module.base_layer) is nn.Linear and module.base_layer.weight.is_cpu:
             module.forward = types.MethodType(_lora_forward, module)
         elif _is_plain_rms_norm(module):
-            module.forward = types.MethodType(_norm_forward, module)  # type: ignore[method-assign]
+            module.forward = types.MethodType(_norm_forward, module)
 
 
 def _is_plain_rms_norm(module: Any) -> bool:

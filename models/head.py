@@ -58,7 +58,7 @@ class _FrozenHead(torch.autograd.Function):
     def forward(
         ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, with_slope: bool
     ) -> tuple[Tensor, ...]:
-        parts, slopes = [], []
+        parts, slopes = list[tuple[Tensor, ...]](), []
         for states, targets in zip(hidden.split(_TOKENS_AT_ONCE), labels.split(_TOKENS_AT_ONCE), strict=True):
             values = linear(states, weight, bias, out=_work_space(len(weight))[: len(states)])  # (tokens, vocabulary)
             parts += map(_to_probabilities, values.split(_TOKENS_IN_CACHE), targets.split(_TOKENS_IN_CACHE))

@@ -73,7 +73,7 @@ def config_obstacle(config: Any) -> str | None:
     layers = set(getattr(config, "layer_types", None) or ())
     if other := layers - {"full_attention", "sliding_attention", "chunked_attention"}:
         return f"the model has {', '.join(sorted(other))} layers, which carry state from one token to the next"
-    if hasattr(config, "output_router_logits") and getattr(config, "router_aux_loss_coef", 0):
+    if hasattr(config, "output_router_logits") and getattr(config, "router_aux_loss_coef", None):
         return "the model's expert-balancing loss counts every copy of a token"
     if config._attn_implementation not in ("sdpa", "eager", tree_attention.NAME):
         return f"it needs sdpa or eager attention, and model.attention is {config._attn_implementation}"
@@ -90,7 +90,11 @@ def _probe(model: Any, sharing: Sharing) -> str | None:
 
     rows = torch.randint(10, min(config.vocab_size, 200), (3, 12), generator=torch.Generator().manual_seed(0))
     rows[1, :6], rows[2, :3] = rows[0, :6], rows[0, :3]
-    inputs = {"input_ids": rows.to(model.device), "labels": rows.to(model.device), "fused_lm_head": True}
+    inputs: dict[str, Any] = {
+        "input_ids": rows.to(model.device),
+        "labels": rows.to(model.device),
+        "fused_lm_head": True,
+    }
     was_training = model.training
     model.eval()
     try:

@@ -70,10 +70,8 @@ def settle(recipe: R, start: StartingModel) -> R:
                     f"lora.{key} is {getattr(lora, key)}, but model.adapter was made with {value}. Leave it out."
                 )
             setattr(lora, key, value)
-        named = lora.target_modules != ["all-linear"] and isinstance(targets, list)
-        if named and {name.rpartition(".")[2] for name in lora.target_modules} != {
-            n.rpartition(".")[2] for n in targets
-        }:
+        named = lora.target_modules != ["all-linear"]
+        if named and isinstance(targets, list) and _leaves(lora.target_modules) != _leaves(targets):
             raise UserError("lora.target_modules differs from the layers of model.adapter. Leave it out.")
         if set(lora.modules_to_save) - set(config.get("modules_to_save") or ()):
             raise UserError("lora.modules_to_save names modules that model.adapter does not train. Leave it out.")
@@ -111,6 +109,10 @@ def resolve_source(
             raise UserError(f"{key}: there is no folder {folder}. Name a folder that holds a model, or a Hub id.")
         return ModelSource(path=folder, commit=_content_hash(folder, recipe))
     return download(key, location, revision, token, weights)
+
+
+def _leaves(modules: list[str]) -> set[str]:
+    return {name.rpartition(".")[2] for name in modules}
 
 
 def _content_hash(folder: Path, recipe: Recipe) -> str:

@@ -37,7 +37,7 @@ class Topology:
 
     def accelerate_config(self, processes: int, port: int, machine_rank: int = 0) -> dict[str, Any]:
         total = processes * self.machines
-        config = {"rdzv_backend": "static"} | self.own_config
+        config: dict[str, Any] = {"rdzv_backend": "static"} | self.own_config
         fsdp = _FSDP | (config.pop("fsdp_config", None) or {}) | _FSDP_FIXED
         sharded = self.sharded and total > 1
         return config | {

@@ -126,7 +126,7 @@ class StepTrainer(Trainer):
         values = {name: value / (total or 1) for name, value in self._over_ranks(sums).items()}
         metrics = {f"eval_{name}": value for name, value in (values | self.validation_metrics()).items()}
         self.log(dict(metrics))
-        self.control = self.callback_handler.on_evaluate(self.args, self.state, self.control, metrics)
+        self.control: Any = self.callback_handler.on_evaluate(self.args, self.state, self.control, metrics)
         return metrics
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:

@@ -49,7 +49,8 @@ def longest_row(folder: Path | None, recipe: MLMRecipe, tokenizer: Any) -> int |
 
 
 def _is_model_class(value: Any) -> bool:
-    return isinstance(value, type) and issubclass(value, PreTrainedModel) and value.config_class is not None
+    is_model = isinstance(value, type) and issubclass(value, PreTrainedModel)
+    return is_model and value.config_class is not None
 
 
 def _from_scratch(model_class: Any, recipe: MLMRecipe, tokenizer: Any) -> Any:

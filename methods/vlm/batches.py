@@ -114,7 +114,7 @@ class Batcher:
         digest = hashlib.sha256(settings.encode())
         for module in vision_side(self.model).values():
             for weights in module.parameters():
-                digest.update(weights.detach().flatten().view(torch.uint8).cpu().numpy())
+                digest.update(weights.detach().flatten().view(torch.uint8).cpu().numpy().data)
             # An adapter's scale is no parameter.
             digest.update(repr([layer.scaling for layer in module.modules() if hasattr(layer, "lora_A")]).encode())
         return digest.hexdigest()

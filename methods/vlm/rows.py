@@ -50,9 +50,9 @@ def read(columns: Columns, data: ChatDataSettings) -> list[Row]:
 
 def column_images(columns: Columns) -> list[Any]:
     """The values of the row's image column, as the file holds them."""
-    for name in _OTHER_MEDIA:
-        if not is_empty(columns.get(name)):
-            raise BadRow("other media", f"{columns.label(name)} is filled, and only images are read. Remove it")
+    for other in _OTHER_MEDIA:
+        if not is_empty(columns.get(other)):
+            raise BadRow("other media", f"{columns.label(other)} is filled, and only images are read. Remove it")
     name = columns.find(*IMAGE)
     if name is None:
         return []
