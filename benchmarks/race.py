@@ -28,15 +28,17 @@ Values = dict[str, Any]
 TUNEYARD = [sys.executable, "-c", "from tuneyard.cli.main import main; main()"]
 STOCK = [sys.executable, str(Path(__file__).with_name("stock.py"))]
 # On a CPU, TRL's variants are compared on rows of about this many tokens in all; on a GPU, on every step.
-_SEARCH_TOKENS = {"sft": 1_500, "dpo": 1_500, "mlm": 20_000}
+_SEARCH_TOKENS = {"sft": 1_700, "dpo": 1_700, "mlm": 20_000}
 
 
-def timed(*command: object) -> Values:
+def timed(*command: object, may_fail: bool = False) -> Values:
     """What a command prints as JSON, and its `command_seconds`."""
     began = time.monotonic()
     # One GPU, since the stock script would otherwise wrap the model in DataParallel.
     env = os.environ | {"CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]}
     done = subprocess.run(list(map(str, command)), capture_output=True, text=True, check=False, env=env)
+    if done.returncode and may_fail:
+        return {}
     if done.returncode:
         sys.exit(done.stderr[-3000:])
     return json.loads(done.stdout[done.stdout.index("{") :]) | {"command_seconds": time.monotonic() - began}
@@ -63,7 +65,8 @@ def race(recipe_file: Path, with_defaults: bool = True) -> Values:
         | {"peak_memory_bytes": training.peak_memory_bytes, "loss": loss},
         "search": search.get("tried", []),
         "best": timed(*STOCK, file, json.dumps(search["variant"])),
-        "default": timed(*STOCK, file, "default") if with_defaults else None,
+        # They may not fit in memory.
+        "default": timed(*STOCK, file, "default", may_fail=True) if with_defaults else {},
     }
 
 
@@ -83,7 +86,7 @@ def stock_job(run: Run) -> Values:
     else:
         rows = [row for record in records for row in _causal_rows(record, recipe.method)]
     if len(rows) != training.steps * recipe.train.batch_size:
-        sys.exit("The steps do not each hold a full batch of single sequences. Lower train.max_steps.")
+        sys.exit("TRL needs full steps of one sequence a row. Lower train.max_steps or train.batch_size.")
     fitting = _SEARCH_TOKENS[recipe.method] * len(rows) / training.tokens
     search_rows = min(len(rows), 2 ** max(1, int(fitting).bit_length() - 1))
     batch_size = recipe.train.batch_size
@@ -91,7 +94,7 @@ def stock_job(run: Run) -> Values:
         "method": recipe.method,
         "model": str(model),
         "dtype": training.precision,
-        "lora": {"r": recipe.lora.r, "lora_alpha": recipe.lora.alpha},
+        "lora": {"r": recipe.lora.r, "lora_alpha": recipe.lora.alpha} if recipe.lora.enabled else None,
         "settings": {"learning_rate": recipe.learning_rate, "seed": recipe.seed, "optim": "adamw_torch_fused"},
         "batch_size": batch_size,
         "search_rows": len(rows) if current_device().type != "cpu" else search_rows,
@@ -119,8 +122,9 @@ def _flops(run: Run, config: Values, rows: list[Values]) -> float:
     )
     # Two operations a weight in each of: the forward pass, the inputs' gradient, and the reference or the weights'.
     passes = 2 * (2 + is_dpo + trains_all)
+    computed = min(training.computed_tokens, training.tokens)  # padding is no work of the model's
     adapter = 0 if trains_all else 2 * training.trainable_parameters
-    return (passes * (training.total_parameters - tables) + adapter) * training.computed_tokens + passes * head * labels
+    return (passes * (training.total_parameters - tables) + adapter) * computed + passes * head * labels
 
 
 @cache

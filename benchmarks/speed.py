@@ -10,18 +10,28 @@ import argparse
 import json
 import sys
 import tempfile
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from works import MODEL, WORKS
 
+from tuneyard.cli.rows import recipe_for_file
 from tuneyard.cli.terminal import print_table, quiet_libraries
+from tuneyard.data.rows import Row, parse_rows
 from tuneyard.errors import UserError
+from tuneyard.methods import row_format
+from tuneyard.methods.data_key import data_files
 from tuneyard.recipes.loading import build_recipe, dump_recipe, recipe_class
 
 Values = dict[str, Any]
 PUBLIC_DATA = Path(__file__).parents[2] / "shared" / "data"
 GENERATION = "generation"
+# The settings that reach the stock script too, or that it does not need.
+_SETTINGS = (
+    *("data.", "compute.", "seed", "model.name", "model.dtype", "lora.enabled", "lora.r", "lora.alpha"),
+    *("train.batch_size", "train.max_steps", "train.learning_rate", "train.shuffle_by"),
+)
 _SIDES = {"tuneyard": "Tuneyard", "best": "stock, best", "default": "stock, default"}
 
 
@@ -35,14 +45,27 @@ def write_recipe(values: Values, overrides: list[str], folder: Path) -> Path:
     return folder / "recipe.yaml"
 
 
+def own_file(file: str, method: str, overrides: list[str]) -> Values:
+    """Up to four steps of eight rows, as far as the file goes."""
+    recipe = recipe_for_file(method, file, overrides)
+    rows = parse_rows(data_files(recipe)["train"], row_format(method), recipe.data)
+    count = sum(isinstance(row, Row) for _, row in islice(rows, 32))
+    size = max(1, min(8, count // 2))
+    values = {
+        "method": method,
+        "data": {"train": file},
+        "train": {"batch_size": size, "max_steps": max(1, count // size)},
+    }
+    return values | ({"model": {"name": "from-scratch"}} if method == "mlm" else {})
+
+
 def measure(name: str, arguments: argparse.Namespace, overrides: list[str]) -> Values:
     from generation import race_generation
     from race import race
 
     with tempfile.TemporaryDirectory() as scratch:
         if name == arguments.data:
-            values = {"method": arguments.method, "data": {"train": name}, "train": {"batch_size": 8, "max_steps": 4}}
-            values |= {"model": {"name": "from-scratch"}} if arguments.method == "mlm" else {}
+            values = own_file(name, arguments.method, overrides)
         else:
             values = WORKS["labels" if name == GENERATION else name](arguments.public_data, Path(scratch))
         recipe = write_recipe(values, overrides, Path(scratch))
@@ -99,6 +122,8 @@ def main() -> None:
     chosen = [word for word in arguments.words if word not in overrides]
     if unknown := set(chosen) - set(names):
         parser.error(f"there is no work {unknown.pop()}. Choose from {', '.join(names)}")
+    if unfit := [override for override in overrides if not override.startswith(_SETTINGS)]:
+        parser.error(f"{unfit[0]} would not reach the stock script. These do: {', '.join(_SETTINGS)}")
     quiet_libraries()
     differing = []
     for name in [*chosen, *filter(None, [arguments.data])] or names:

@@ -6,7 +6,7 @@ The job holds the token ids of every step's rows, in order. A variant is JSON, a
 """
 
 import json
-import resource
+import re
 import sys
 import tempfile
 import time
@@ -90,17 +90,18 @@ def train(job: Values, rows: list[Values], batch_size: int, variant: Values) -> 
             trainer = Trainer(model, args, padded, dataset, compute_loss_func=masked_loss)
         else:
             model = AutoModelForCausalLM.from_pretrained(job["model"], dtype=dtype)
-            lora = LoraConfig(**job["lora"], target_modules="all-linear", task_type="CAUSAL_LM")
+            lora = job["lora"] and LoraConfig(**job["lora"], target_modules="all-linear", task_type="CAUSAL_LM")
             kind, config = (TokenDPOTrainer, DPOConfig) if job["method"] == "dpo" else (SFTTrainer, SFTConfig)
             trainer = kind(model, args=config(**settings, max_length=None), train_dataset=dataset, peft_config=lora)
         trainer.remove_callback(transformers.PrinterCallback)
         trainer.add_callback(watch)
         trainer.train()
         trainer.save_model()
-    peak = torch.cuda.max_memory_reserved() if ON_GPU else 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    # Not getrusage, whose peak a process inherits from its parent.
+    resident = 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
     return {
         "train_seconds": watch.seconds + getattr(trainer, "reference_seconds", 0),
-        "peak_memory_bytes": peak,
+        "peak_memory_bytes": torch.cuda.max_memory_reserved() if ON_GPU else resident,
         "loss": [entry["loss"] for entry in trainer.state.log_history if "loss" in entry][-1],
         "variant": variant,
     }
@@ -108,7 +109,9 @@ def train(job: Values, rows: list[Values], batch_size: int, variant: Values) -> 
 
 def search(job: Values) -> Values:
     """Doubles the micro-batch until that is slower, then tries the other switches at the best size."""
-    rows, batch_size = job["rows"][: job["search_rows"]], min(job["batch_size"], job["search_rows"])
+    count = job["search_rows"]
+    stride = len(job["rows"]) // count
+    rows, batch_size = job["rows"][stride // 2 :: stride][:count], min(job["batch_size"], count)
     tried: list[tuple[float, Values]] = []
 
     def attempt(variant: Values) -> float:
@@ -133,7 +136,7 @@ def search(job: Values) -> Values:
             break
     if job["method"] == "dpo":
         attempt(best()[1] | {"precompute_ref_log_probs": True})
-    if job["method"] == "sft" and batch_size > 1:
+    if job["method"] == "sft" and len(sizes) > 1:
         # TRL's packing changes which rows make a step. This is its way of not padding that keeps them.
         size = max(sizes[1], best()[1]["per_device_train_batch_size"])
         attempt(best()[1] | {"padding_free": True, "per_device_train_batch_size": size})

@@ -65,7 +65,7 @@ def unshared(public: Path, folder: Path) -> Values:
 
 def long_rows(public: Path, folder: Path) -> Values:
     rows = _made(folder, 8, lambda rng: [{"text": _text(rng, 5000, 5000)}])
-    return {"data": {"train": rows, "max_length": 4096}, "train": {"batch_size": 1, "max_steps": 1}}
+    return {"data": {"train": rows, "max_length": 4096}, "train": {"batch_size": 1, "max_steps": 2}}
 
 
 def dpo(public: Path, folder: Path) -> Values:

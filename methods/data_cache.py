@@ -4,17 +4,16 @@ from pathlib import Path
 
 from ..recipes import Recipe
 from ..store.files import is_locked, remove_folder, value_hash, write_text
-from ..store.records import StartingModel
 from ..store.runs import all_runs
 
 # A flow that began before the data changed may be about to start on the version before.
 _VERSIONS_KEPT = 2
 
 
-def drop_old_versions(recipe: Recipe, start: StartingModel, newest: Path) -> None:
+def drop_old_versions(recipe: Recipe, newest: Path) -> None:
     """Delete what the same settings prepared from the same locations earlier, unless a run is working on it."""
     data = recipe.data
-    source = value_hash(recipe.data_identity(), data.train, data.validation, data.test, start.tokenizer.commit)
+    source = value_hash(recipe.data_identity(), data.train, data.validation, data.test, recipe.model.name)
     write_text(newest.with_suffix(f".{source}"), "")
     marks = sorted(newest.parent.glob(f"[!.]*.{source}"), key=_written, reverse=True)[_VERSIONS_KEPT:]
     if not marks:

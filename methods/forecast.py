@@ -52,8 +52,9 @@ def forecast(recipe: Recipe, start: StartingModel, data: PreparedData) -> Foreca
         sequences = [sequence for piece in batch for sequence in piece.sequences]
         return count_nodes(sequences) if shares else len(sequences) * max(map(len, sequences))
 
+    count = total_steps(recipe.train, data.summary.rows.train)
     tokens, largest, steps = 0, data.summary.lengths["max"], []
-    for step in islice(StepLoader(data.split("train"), recipe), _STEPS_SAMPLED):
+    for step in islice(StepLoader(data.split("train"), recipe), min(_STEPS_SAMPLED, count)):
         pieces = [piece for record in step for piece in method.pieces(record)]
         tokens += sum(len(sequence) for piece in pieces for sequence in piece.sequences)
         sizes = [computed(batch) for batch in cut(pieces, plan.micro_batch_tokens, lambda length: shares)]
@@ -61,7 +62,7 @@ def forecast(recipe: Recipe, start: StartingModel, data: PreparedData) -> Foreca
         steps.append(sum(sizes))
     trainable, total = count_parameters(model)
     return Forecast(
-        steps=total_steps(recipe.train, data.summary.rows.train),
+        steps=count,
         trainable_parameters=trainable.total(),
         total_parameters=total.total(),
         device=current_device().type,

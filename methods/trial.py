@@ -17,7 +17,7 @@ from . import load_method
 from .forecast import Forecast
 from .jobs import Job
 from .steps import Channel
-from .steps.train import training_setup
+from .steps.train import VALIDATION_ROWS, training_setup
 
 # The first only warms up. Short steps vary more, so more of them are taken.
 _FEWEST_STEPS, _MOST_STEPS = 4, 30
@@ -55,7 +55,8 @@ def predict_seconds(
     timed = slice(1 if steps > 1 else 0, steps)
     per_token = sum(watch.seconds[timed]) / sum(plan.step_tokens[timed])
     # What the trainer spent before its first step, as on DPO's reference, it spends once on each row.
-    first_epoch = min(plan.steps, data.summary.rows.train / recipe.train.batch_size)
+    rows, size = data.summary.rows, recipe.train.batch_size
+    first_epoch = min(plan.steps, rows.train / size) + min(rows.validation, VALIDATION_ROWS) / size
     return typical * (
         plan.steps * per_token + first_epoch * trainer.tally.train_seconds / sum(plan.step_tokens[:steps])
     )

@@ -33,5 +33,5 @@ def run(job: Job, channel: Channel) -> PreparedData:
         remove_partials(job.out.parent, of=job.out.name)
         found = PreparedData.find(job.out, recipe.data.max_bad_fraction)
         data = found or prepare(recipe, job.files, row_format(recipe.method), open_encoder, job.out, progress)
-    drop_old_versions(recipe, start, job.out)
+    drop_old_versions(recipe, job.out)
     return data
