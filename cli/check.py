@@ -89,7 +89,9 @@ def _print(data: PreparedData, plan: "Forecast", samples: list[RowText], warning
         f"({plan.device})",
     }
     if plan.train_seconds is not None:
-        facts["Time"] = f"about {duration(plan.train_seconds)} of steps on one device, without validation and scoring"
+        facts["Time"] = (
+            f"about {duration(plan.train_seconds)} of steps on one device, without start-up, validation and scoring"
+        )
     if summary.truncated or summary.dropped:
         facts["Listed in"] = str(data.folder / DROPPED)
     for name, fact in facts.items():

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shlex
 import sys
 from argparse import Namespace
@@ -14,10 +15,11 @@ from .. import methods
 from ..data.readers import read_rows
 from ..data.rows import Row, parse_rows
 from ..data.sources import find_files
-from ..errors import UserError
+from ..errors import BadRow, UserError
 from ..recipes.loading import recipe_class
 from ..store.files import write_text
 from ..store.runs import cache_folder
+from .column_guess import guess_columns
 from .rows import recipe_for_file
 from .terminal import log_plainly
 
@@ -55,11 +57,10 @@ def _look_at(method: str, location: str, folder: Path) -> tuple[str, dict[str, s
     rows = [row for _, row in islice(parse_rows(files, row_format, recipe.data), 20)]
     if any(isinstance(row, Row) and not row.guessed for row in rows):
         return location, {}
-    names = next((list(row.fields) for row in islice(read_rows(files[0]), 20) if row.fields), [])
-    names = [name for name in names if name and name.lower() not in ("id", "idx", "index", "uid")]
-    return location, dict(zip(row_format.essential, names, strict=False)) if len(names) >= len(
-        row_format.essential
-    ) else {}
+    if rows and (other := re.search(r"Use method: (\w+)", str(rows[0]) if isinstance(rows[0], BadRow) else "")):
+        raise UserError(f"{location} holds rows for another method. Use `tuneyard init {other[1]}`.")
+    fields = [row.fields for row in islice(read_rows(files[0]), 20)]
+    return location, guess_columns(row_format.essential, fields)
 
 
 def _as_yaml(value: object) -> str:

@@ -30,7 +30,11 @@ def main(argv: Sequence[str] | None = None) -> NoReturn:
     if not argv or argv[0] not in COMMANDS:
         parser.parse_args(argv or ["--help"])
     # Intermixed, so that overrides may stand on either side of a flag.
-    _execute(argv[0], commands.choices[argv[0]].parse_intermixed_args(argv[1:]))
+    arguments, unknown = commands.choices[argv[0]].parse_known_intermixed_args(argv[1:])
+    if unknown:
+        hint = ". Settings are given as key=value, such as train.num_train_epochs=3" if "overrides" in arguments else ""
+        commands.choices[argv[0]].error(f"unrecognized arguments: {' '.join(unknown)}{hint}")
+    _execute(argv[0], arguments)
 
 
 def flow_main(method: str) -> NoReturn:
@@ -130,7 +134,7 @@ def _check(parser: argparse.ArgumentParser) -> None:
 
 
 def _rows(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("file", metavar="FILE", help="anything that data.train takes")
+    parser.add_argument("file", metavar="FILE", help="anything that data.train takes, or a recipe")
     _overrides(parser, "data.columns.prompt=text")
     parser.add_argument("--method", default="sft", metavar="M", help="the method that reads it (default: sft)")
 

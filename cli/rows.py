@@ -10,7 +10,7 @@ from ..data.rows import parse_rows
 from ..data.sources import find_files
 from ..errors import BadRow, UserError
 from ..methods import row_format
-from ..recipes import Recipe
+from ..recipes import Recipe, load_recipe
 from ..recipes.loading import build_recipe, recipe_class
 from ..store.runs import cache_folder
 from .terminal import log_plainly, print_json
@@ -20,7 +20,10 @@ _BAD_ROWS_SHOWN = 20
 
 def command(arguments: Namespace) -> None:
     log_plainly()
-    recipe = recipe_for_file(arguments.method, arguments.file, arguments.overrides)
+    if arguments.file.endswith((".yaml", ".yml")):
+        recipe = load_recipe(arguments.file, arguments.overrides)
+    else:
+        recipe = recipe_for_file(arguments.method, arguments.file, arguments.overrides)
     files = find_files(recipe.data.train, "train", cache_folder(recipe))
     read, warnings = 0, set[str]()
     with Path(os.devnull).open("w", encoding="utf-8", errors="replace") as nowhere:
@@ -38,6 +41,8 @@ def command(arguments: Namespace) -> None:
             print_json(row.content)
     if not read:
         raise UserError(f"{arguments.file} holds no rows.")
+    if ledger.bad == read and not arguments.file.endswith((".yaml", ".yml")):
+        print("Here a recipe's keys are given as --method M and data.columns.prompt=COLUMN.", file=sys.stderr)
     ledger.stop_if_too_many_are_bad(ledger.bad, read, recipe.data.max_bad_fraction)
     if ledger.bad:
         print(f"Skipped {ledger.bad:,} of {read:,} rows.", file=sys.stderr)

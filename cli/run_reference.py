@@ -4,6 +4,7 @@ from pathlib import Path
 
 from ..errors import UserError
 from ..recipes import load_recipe
+from ..recipes.mistakes import nearest
 from ..store.runs import Run, all_runs, find_run, line_folder
 
 
@@ -11,8 +12,9 @@ def require_run(reference: str) -> Run:
     line = find_line(reference)
     run = find_run(str(line) if line else reference)
     if run is None:
+        near = nearest(reference, (folder.name for folder in Path("runs").glob("[!.]*")))
         raise UserError(
-            f"{reference} is not a run. Name a folder such as runs/NAME/ID, or runs/NAME for its current release."
+            f"{reference} is not a run.{near} Name a folder such as runs/NAME/ID, or runs/NAME for its current release."
         )
     run.finished_training()
     return run

@@ -24,6 +24,8 @@ class _PlainLines(logging.Handler):
 def log_plainly() -> None:
     """Call this after Prefect is imported, which installs a handler of its own."""
     logging.getLogger().handlers = [_PlainLines()]
+    # As the command ends, Prefect counts the log lines that it has yet to send, through a handler of its own.
+    logging.getLogger("prefect._internal").handlers = [logging.NullHandler()]
     logging.getLogger("tuneyard").setLevel(logging.INFO)
 
 

@@ -99,7 +99,9 @@ def _opened(source: str) -> Iterator[soundfile.SoundFile]:
     try:
         embedded = is_embedded(source)
         if not embedded and not Path(source).is_file():
-            raise BadRow("missing audio", f"there is no file {source}. A relative path starts at the data file")
+            raise BadRow(
+                "missing audio", f"there is no file {source}. In a data file, a relative path starts at that file"
+            )
         with soundfile.SoundFile(
             io.BytesIO(base64.b64decode(source.partition(",")[2])) if embedded else source
         ) as file:

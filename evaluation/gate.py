@@ -89,7 +89,8 @@ def _compare(
         return not_judged(f"Its tokenizer differs from that of {against}, so their {metric} cannot be compared.")
     rows, sums = _paired_sums(metric, candidate, baseline, left_out)
     if len(sums) < FEWEST_GROUPS:
-        return not_judged(f"A comparison takes {FEWEST_GROUPS} distinct test rows, not {len(sums)}.", rows)
+        too_few = f"A comparison takes {FEWEST_GROUPS} distinct test rows, not {len(sums)}"
+        return not_judged(f"{too_few}: raise data.test_fraction, or add data.test.", rows)
 
     sign = -1 if metric in candidate.lower_is_better else 1
     value, baseline_value = map(float, _means(sums.sum(axis=0)))

@@ -18,7 +18,7 @@ import psutil
 from ..errors import OutOfMemory, TransientError, TuneyardError, is_out_of_memory
 from ..store.files import write_text
 from ..store.records import Progress
-from . import encoding, load_method
+from . import load_method
 from .jobs import DONE, EVENTS, JOB, PARENT, STOP, Event, Failure, Job
 from .steps import Channel
 
@@ -86,7 +86,11 @@ def _import_libraries(job: Job) -> None:
     """They make millions of objects as they load, and the collector would go through those again and again."""
     gc.disable()
     import_module(f".steps.{job.step}", __package__)
-    (encoding if job.step == "prepare" else load_method)(job.recipe["method"])
+    if job.step == "prepare":
+        # It loads them once the rows have been read, so that a mistake in those is reported at once.
+        gc.set_threshold(100_000)
+    else:
+        load_method(job.recipe["method"])
     gc.freeze()
     gc.enable()
 

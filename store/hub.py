@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import logging
+import os
 import re
 from collections.abc import Callable, Iterator
 from fnmatch import fnmatchcase
@@ -289,7 +290,8 @@ def _trouble(fault: BaseException) -> tuple[str, int | None]:
     from huggingface_hub.utils import HfHubHTTPError, parse_ratelimit_headers
 
     if not isinstance(fault, HfHubHTTPError):
-        return f"the connection to the Hub failed ({type(fault).__name__})", None
+        moved = ", and HF_ENDPOINT is set" if os.environ.get("HF_ENDPOINT") else ""
+        return f"the connection to the Hub failed ({type(fault).__name__}){moved}", None
     response = fault.response
     trouble = f"the Hub answered {response.status_code} {response.reason_phrase}".strip()
     if (after := response.headers.get("Retry-After", "")).isdigit():

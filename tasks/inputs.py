@@ -100,4 +100,4 @@ def _announce(data: PreparedData) -> None:
     for warning in summary.warnings:
         logger.warning("%s", warning)
     if summary.truncated or any("sample" not in reason for reason in summary.dropped):
-        logger.warning("Each dropped or cut row is listed in the run's %s.", DROPPED)
+        logger.info("Each dropped or cut row is listed in the run's %s.", DROPPED)

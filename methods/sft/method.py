@@ -12,7 +12,7 @@ def warn_of_endless_answers(after: dict[str, float], before: dict[str, float]) -
     if after.get("stop_rate", 1) >= 0.8:
         return []
     return [
-        f"Only {after['stop_rate']:.0%} of the answers ended by themselves. Train longer, or raise "
+        f"{1 - after['stop_rate']:.0%} of the answers did not end by themselves. Train longer, or raise "
         "evaluate.max_new_tokens if they are meant to be long."
     ]
 

@@ -53,7 +53,7 @@ def predict(recipe: SpeechRecipe, model: Any, tokenizer: Any, request: Request) 
         wav = file.with_suffix(".wav")
         if codec:
             write_wav(wav, codec.decode(answer.codes[0]))
-        lines = [f"user: {texts['user_text']}", f"machine: {texts['machine_text']}", f"codes: {file}"]
+        lines = [f"{who}: {texts[f'{who}_text'] or '(silent)'}" for who in ("user", "machine")] + [f"codes: {file}"]
         lines.append(f"audio: {wav}" if codec else f"audio: none. {obstacle}")
         files = {"codes_file": str(file), "wav_file": str(wav) if codec else None}
         predictions.append(Prediction("\n".join(lines), texts | files))
