@@ -12,20 +12,20 @@ logger = logging.getLogger(__name__)
 
 
 def require_server() -> None:
-    from prefect import get_client
-    from prefect.settings import PREFECT_CLIENT_MAX_RETRIES, get_current_settings, temporary_settings
+    from prefect.settings import get_current_settings
+
+    from ..tasks.reporting import server_answers
 
     url = get_current_settings().api.url
     if not url:
         logger.info("Starting Prefect's embedded server. Set PREFECT_API_URL to use your own.")
         _start_watchdog()
         return
-    with temporary_settings({PREFECT_CLIENT_MAX_RETRIES: 1}), get_client(sync_client=True) as client:
-        if client.api_healthcheck() is not None:
-            raise TuneyardError(
-                f"The Prefect server at {urlsplit(url).netloc.rpartition('@')[2]} does not answer. Start it with "
-                "`prefect server start`, or unset PREFECT_API_URL to use an embedded one."
-            )
+    if not server_answers():
+        raise TuneyardError(
+            f"The Prefect server at {urlsplit(url).netloc.rpartition('@')[2]} does not answer. Start it with "
+            "`prefect server start`, or unset PREFECT_API_URL to use an embedded one."
+        )
 
 
 def _start_watchdog() -> None:

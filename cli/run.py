@@ -1,5 +1,7 @@
 """`tuneyard run`, and the flow scripts' command line."""
 
+import os
+import sys
 from argparse import Namespace
 from pathlib import Path
 from typing import Any
@@ -12,6 +14,8 @@ from .prefect_server import require_server
 from .summary import print_result
 from .terminal import log_plainly, print_json, quiet_libraries
 
+_SERVER_AWAY = "The Prefect server has gone away. Nothing is lost: once it is back, the same command gives the result."
+
 
 def command(arguments: Namespace) -> None:
     recipe = _recipe(arguments.recipe, arguments.overrides, arguments.flow)
@@ -20,11 +24,17 @@ def command(arguments: Namespace) -> None:
 
 def run_flow(name: str, recipe: Recipe, as_json: bool, **parameters: Any) -> None:
     quiet_libraries()
+    import httpx
+
     from .. import flows
 
     log_plainly()
     require_server()
-    result = getattr(flows, f"{name}_flow")(recipe, **parameters)
+    try:
+        result = getattr(flows, f"{name}_flow")(recipe, **parameters)
+    except httpx.TransportError:
+        print(f"Error: {_SERVER_AWAY}", file=sys.stderr, flush=True)
+        os._exit(1)  # at a normal exit, Prefect would try each unsent event for minutes more
     if as_json:
         print_json(result.model_dump(mode="json"), indent=2)
     else:

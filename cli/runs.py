@@ -28,6 +28,10 @@ def command(arguments: Namespace) -> None:
         _compare(runs, entries)
     else:
         _list(entries)
+    asked = {(run.line if len(references) < 2 else None, Evaluation.of(run).questions) for run in runs}
+    lines = [line for line, questions in asked if questions]
+    if not arguments.json and len(lines) > len(set(lines)):
+        print("Their test rows or scoring differ, so the scores do not compare directly. The gate's comparison does.")
 
 
 def _runs_at(reference: str) -> list[Run]:
@@ -91,8 +95,6 @@ def _compare(runs: list[Run], entries: list[dict[str, Any]]) -> None:
         if len(set(values)) > 1:
             rows.append([key, *(clip(value, 60) for value in values)])
     print_table(["", *(run.id for run in runs)], rows)
-    if len({Evaluation.of(run).questions for run in runs} - {None}) > 1:
-        print("Their test rows or scoring differ, so the scores do not compare directly. The gate's comparison does.")
 
 
 def _shown(metric: str, entry: dict[str, Any]) -> str:

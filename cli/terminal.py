@@ -26,6 +26,7 @@ def log_plainly() -> None:
     logging.getLogger().handlers = [_PlainLines()]
     # As the command ends, Prefect counts the log lines that it has yet to send, through a handler of its own.
     logging.getLogger("prefect._internal").handlers = [logging.NullHandler()]
+    logging.raiseExceptions = False  # or it prints a report for each batch that a server does not take
     logging.getLogger("tuneyard").setLevel(logging.INFO)
 
 

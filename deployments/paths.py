@@ -45,7 +45,8 @@ def with_job_paths(recipe: Recipe, volumes: Sequence[Volume]) -> Recipe:
     values = _with_paths(recipe.model_dump(), type(recipe), move)
     if unseen:
         folders = " or ".join(volume.folder for volume in volumes)
-        mend = f"Give each a place under {folders}, as in output_dir={volumes[0].folder}/runs, or add a --volume."
+        example = f"{unseen[0].partition(':')[0]}={volumes[0].folder}/NAME"
+        mend = f"Give each a place under {folders}, as in {example}, or add a --volume."
         raise UserError("\n".join([*unseen, mend]))
     return type(recipe).model_validate(values)
 

@@ -81,6 +81,8 @@ def deploy(
     ensure_automations(client)
     deployed = []
     for planned in plans:
+        if is_on_another_pool(client, planned, pool):
+            logger.warning("%s was deployed on another pool, and moves to %s.", planned.name, pool)
         deployed.append(_register(client, _method_flow(planned.recipe), planned, pool, {}, None))
         if retraining:
             options = {"start_from": retraining.start_from}

@@ -1,5 +1,7 @@
 """Tells Prefect of each decision on a release, for automations to act on."""
 
+import logging
+
 from prefect.context import FlowRunContext
 from prefect.events import emit_event
 from prefect.settings import get_current_settings
@@ -7,6 +9,10 @@ from prefect.settings import get_current_settings
 from ..store.files import write_text
 from ..store.records import RunResult
 from ..store.runs import Run
+from ..store.wording import status
+from .reporting import server_answers
+
+logger = logging.getLogger(__name__)
 
 
 def emit(kind: str, result: RunResult, reason: str) -> None:
@@ -30,6 +36,11 @@ def announce_verdict(run: Run, result: RunResult) -> None:
     note, verdict = run.folder / ".announced", result.gate
     said = f"{verdict.verdict} {verdict.key}"
     withdrawn = verdict.passed and not result.released
-    if not withdrawn and not (note.is_file() and note.read_text() == said):
+    if withdrawn or (note.is_file() and note.read_text() == said):
+        return
+    if not server_answers():
+        # Prefect would drop the event. Left unmarked, it is sent when the run is next started.
+        logger.warning("The Prefect server does not answer. The run has ended all the same: %s.", status(result))
+    else:
         emit("released" if verdict.passed else verdict.verdict, result, verdict.reason)
         write_text(note, said)

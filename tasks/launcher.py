@@ -103,8 +103,11 @@ def _saving_if_stopped(family: Family, folder: Path) -> Iterator[None]:
         training = f'"{TRAINING}"'.encode() in (folder / EVENTS).read_bytes() and not (folder / DONE).exists()
         if training and not isinstance(error, Exception):
             (folder / STOP).touch()
-            print("Saving a checkpoint before stopping. Press Ctrl-C again to stop at once.", file=sys.stderr)
+            again = " Press Ctrl-C again to stop at once." if isinstance(error, KeyboardInterrupt) else ""
+            print(f"Saving a checkpoint before stopping.{again}", file=sys.stderr)
             family.wait(SECONDS_TO_SAVE)
+            if (said := folder / FAILURES.replace("*", "0")).exists():
+                logger.info("%s", Failure.model_validate_json(said.read_bytes()).message)
         raise
 
 

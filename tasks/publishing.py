@@ -22,6 +22,7 @@ from ..store.registry import Registry
 from ..store.report import render_report
 from ..store.runs import Run
 from ..store.wandb_log import send_results
+from ..store.wording import status
 from .commands import plain_command
 from .launcher import launch
 from .reporting import in_background
@@ -96,6 +97,8 @@ def push(recipe: Recipe, run: Run, result: RunResult) -> RunResult:
 @step
 def report(recipe: Recipe, run: Run, result: RunResult) -> RunResult:
     write_outcome(recipe, run, result)
+    # A terminal leaves this line out, as it does those on progress: it ends with a table.
+    logger.info("%s. %s See %s.", status(result), result.gate.reason, run.folder, extra={"progress": True})
     send_results(recipe, run, result, secret_env(recipe).get("WANDB_API_KEY"))
     markdown, metrics = run_markdown(run.summary(recipe, result)), result.metrics
     table = [

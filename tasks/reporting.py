@@ -7,8 +7,9 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from prefect import get_run_logger
+from prefect import get_client, get_run_logger
 from prefect.exceptions import MissingContextError
+from prefect.settings import PREFECT_CLIENT_MAX_RETRIES, temporary_settings
 
 from ..errors import TuneyardError
 
@@ -46,6 +47,11 @@ def log_through_prefect() -> None:
 def quiet_tracebacks() -> None:
     for name in ("prefect.flow_runs", "prefect.task_runs"):
         logging.getLogger(name).addFilter(_without_traceback)
+
+
+def server_answers() -> bool:
+    with temporary_settings({PREFECT_CLIENT_MAX_RETRIES: 1}), get_client(sync_client=True) as client:
+        return client.api_healthcheck() is None
 
 
 def in_background(call: Callable[[], object]) -> None:

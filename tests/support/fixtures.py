@@ -116,6 +116,7 @@ def tuneyard(tmp_path, monkeypatch):
             patch.setattr(sys, "stdin", io.StringIO(stdin))
             patch.setattr(os, "environ", os.environ.copy())
             patch.setattr(logging.getLogger(), "handlers", [])
+            patch.setattr(logging, "raiseExceptions", True)
             main([str(argument) for argument in arguments])
         return Outcome(end.value.code, out.getvalue(), err.getvalue())
 
