@@ -9,6 +9,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tuneyard.data.rows import Row, parse_rows
 from tuneyard.evaluation.generation import generate
+from tuneyard.evaluation.likelihood import prepare_for_scoring
 from tuneyard.methods import row_format
 from tuneyard.methods.data_key import data_files
 from tuneyard.models.cpu_layers import speed_up_layers
@@ -46,8 +47,9 @@ def race_generation(recipe_file: Path) -> dict[str, Any]:
         expected = stock(prompts, size)
         tried.append({"seconds": time.monotonic() - began, "batch_size": size})
     speed_up_layers(model)
+    sharing = prepare_for_scoring(model, recipe)
     began = time.monotonic()
-    answers = generate(model, tokenizer, prompts, NEW_TOKENS, scoring_tokens(recipe), share_prefix=True)
+    answers = generate(model, tokenizer, prompts, NEW_TOKENS, scoring_tokens(recipe), sharing.obstacle is None)
     return {
         "tuneyard": {"seconds": time.monotonic() - began},
         "best": min(tried, key=lambda entry: entry["seconds"]),

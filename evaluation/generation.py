@@ -11,6 +11,9 @@ import torch
 
 from ..data.chat_tokens import decode
 from ..models.adapters import without_adapter
+from ..models.devices import computes_exactly
+from ..models.prefix_cache import after_prefix
+from ..models.tree_attention import uses_our_attention
 from ..models.trie import common_length
 
 _MAX_ROWS = {"cpu": 64}
@@ -47,12 +50,12 @@ def generate(
     if shared:
         prefix = torch.tensor([prompts[0][:shared]], device=model.device)
         prefix_cache = without_adapter(model).base_model(input_ids=prefix, use_cache=True).cache
+    held_once = prefix_cache is not None and _takes_one_copy(model, prefix_cache, prompts[0][shared])
     answers: dict[int, Answer] = {}
     for batch in prompt_batches(prompts, max_new_tokens, shared, budget, tokenizer.model_max_length, model.device.type):
         inputs = _pad([prompts[index] for index in batch], shared, model.device)
         if prefix_cache is not None:
-            inputs["cache"] = copy.deepcopy(prefix_cache)
-            inputs["cache"].batch_repeat_interleave(len(batch))
+            inputs["cache"] = after_prefix(prefix_cache) if held_once else _copied(prefix_cache, len(batch))
         answers.update(zip(batch, generate_batch(model, tokenizer, inputs, max_new_tokens), strict=True))
         progress(len(answers), len(prompts))
     return [answers[index] for index in range(len(prompts))]
@@ -70,6 +73,25 @@ def generate_batch(model: Any, tokenizer: Any, inputs: dict[str, Any], max_new_t
         end = next((at for at, token in enumerate(ids) if token in stops), len(ids))
         answers.append(Answer(decode(tokenizer, ids[:end]), stopped=end < len(ids), tokens=end))
     return answers
+
+
+def _copied(cache: Any, rows: int) -> Any:
+    cache = copy.deepcopy(cache)
+    cache.batch_repeat_interleave(rows)
+    return cache
+
+
+def _takes_one_copy(model: Any, prefix_cache: Any, token: int) -> bool:
+    """Not with another attention than ours, nor where a model works on its keys after caching them."""
+    if not uses_our_attention(model):
+        return False
+    backbone, ids = without_adapter(model).base_model, torch.tensor([[token]], device=model.device)
+    expected = backbone(input_ids=ids, cache=_copied(prefix_cache, 1)).last_hidden_state
+    try:
+        found = backbone(input_ids=ids, cache=after_prefix(prefix_cache)).last_hidden_state
+    except (RuntimeError, AttributeError, IndexError):
+        return False
+    return bool((found - expected).norm() <= (1e-4 if computes_exactly(model) else 0.03) * expected.norm())
 
 
 def _has_window(model: Any) -> bool:

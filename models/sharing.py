@@ -20,7 +20,7 @@ from . import tree_attention
 from .adapters import without_adapter
 from .devices import computes_exactly
 from .head import score_labels
-from .tree_attention import Tree, additive_mask
+from .tree_attention import Tree, additive_mask, uses_our_attention
 from .trie import build_trie
 
 logger = logging.getLogger(__name__)
@@ -119,7 +119,7 @@ def _probe(model: Any, sharing: Sharing) -> str | None:
     finally:
         model.train(was_training)
     sharing.max_length = min(limits, default=None)
-    if config._attn_implementation == tree_attention.NAME and len(seen) != config.num_hidden_layers:
+    if uses_our_attention(model) and len(seen) != config.num_hidden_layers:
         return "not every layer of the model is attention that takes a tree of tokens"
     if not (shared - plain).abs().mean() <= (1e-4 if computes_exactly(model) else 0.1):
         return "a probe gave other log-probabilities with it than without"
@@ -162,7 +162,7 @@ def _as_tree(model: Any, input_ids: Tensor, labelled: Tensor, sharing: Sharing) 
         "input_ids": torch.from_numpy(trie.tokens).to(device)[None],
         "position_ids": torch.from_numpy(trie.depths).to(device)[None],
     }
-    if model.config.get_text_config()._attn_implementation == tree_attention.NAME:
+    if uses_our_attention(model):
         # A 4D mask stops transformers from building its own. This one takes no memory and is never read.
         sharing.last_tree = Tree(trie)
         inputs |= {"attention_mask": like.expand(1, 1, len(nodes), len(nodes)), "tuneyard_tree": sharing.last_tree}

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface, AttentionMaskInterface
 
+from .prefix_cache import PREFIX, attend_after_prefix
 from .trie import Ids, Trie
 
 NAME = "tuneyard_tree"
@@ -44,6 +45,10 @@ class Tree:
         if key not in self._plans:
             self._plans[key] = _plan(self.trie, window, like)
         return self._plans[key]
+
+
+def uses_our_attention(model: Any) -> bool:
+    return model.config.get_text_config()._attn_implementation == NAME
 
 
 def additive_mask(visible: np.ndarray, like: Tensor) -> Tensor:
@@ -108,7 +113,9 @@ def tree_attention(
     tuneyard_tree: Tree | None = None,
     **options: Any,
 ) -> tuple[Tensor, None]:
-    """transformers' attention interface. Without a tree it is plain SDPA, so generation is unchanged."""
+    """transformers' attention interface. Without a tree or a shared prefix it is plain SDPA."""
+    if hasattr(key, PREFIX):
+        return attend_after_prefix(query, key, value, attention_mask, options.get("scaling")), None
     if tuneyard_tree is None:
         return AttentionInterface()["sdpa"](module, query, key, value, attention_mask, **options)
     plan = tuneyard_tree.plan(options.get("sliding_window"), query)
