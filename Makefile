@@ -18,7 +18,7 @@ demo: $(INSTALLED)
 	$(BIN)/python flows/sft_flow.py
 
 test: $(INSTALLED)
-	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile
+	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 # For example: make bench ARGS="--data rows.jsonl"
 bench: $(INSTALLED)

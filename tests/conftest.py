@@ -36,3 +36,8 @@ def pytest_collection_finish():
     """The libraries are loaded by now. Going through their objects takes each collection a second."""
     gc.freeze()
     gc.set_threshold(50_000)
+
+
+def pytest_collection_modifyitems(items):
+    """The tests of whole flows take minutes each. Started last, they would leave the other core idle."""
+    items.sort(key=lambda item: item.path.parent.name not in ("flows", "deployments"))

@@ -77,8 +77,9 @@ def members(model_class):
 
 def arguments(entry_point):
     """Those of the parser that the entry point would read the command line with."""
+    reading = "parse_known_intermixed_args"
     with (
-        patch.object(argparse.ArgumentParser, "parse_intermixed_args", autospec=True, side_effect=SystemExit) as parse,
+        patch.object(argparse.ArgumentParser, reading, autospec=True, side_effect=SystemExit) as parse,
         suppress(SystemExit),
     ):
         entry_point()

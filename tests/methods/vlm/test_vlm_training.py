@@ -217,7 +217,8 @@ def test_the_head_sees_labelled_tokens_only(tmp_path):
     class Logits(torch.overrides.TorchFunctionMode):
         def __torch_function__(self, function, types, args=(), kwargs=None):
             result = function(*args, **(kwargs or {}))
-            if isinstance(result, torch.Tensor) and result.shape[-1:] == (vocabulary,):
+            # The head's work space has a fixed size, and holds nothing yet.
+            if function is not torch.empty and isinstance(result, torch.Tensor) and result.shape[-1:] == (vocabulary,):
                 rows.append(result.numel() // vocabulary)
             return result
 
