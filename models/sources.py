@@ -3,7 +3,9 @@
 import json
 import logging
 import re
+from contextlib import ExitStack
 from fnmatch import fnmatch
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -122,11 +124,23 @@ def _content_hash(folder: Path, recipe: Recipe) -> str:
 
 def download(key: str, hub_id: str, revision: str | None, token: str | None, weights: bool = True) -> ModelSource:
     from huggingface_hub import snapshot_download
+    from huggingface_hub.utils.tqdm import tqdm
+
+    class Bar(tqdm):
+        """The client leaves its bars open, to be drawn again in the middle of training, even if it fetched nothing."""
+
+        def __init__(self, *args: Any, **options: Any) -> None:
+            super().__init__(*args, **options | {"leave": False})
+            bars.callback(self.close)
+
+    bars = ExitStack()
 
     def snapshot(patterns: list[str], revision: str | None) -> Path:
         options: dict[str, Any] = {"allow_patterns": patterns, "ignore_patterns": _NOT_THE_MODEL, "token": token}
-        # Once more, since the client and the flow each try again too.
-        return Path(hub_call(f"{key}: {hub_id}", lambda: snapshot_download(hub_id, revision=revision, **options), 1))
+        fetch = partial(snapshot_download, hub_id, revision=revision, tqdm_class=Bar, **options)
+        with bars:
+            # The client and the flow each try again too.
+            return Path(hub_call(f"{key}: {hub_id}", fetch, retries=1))
 
     if not re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", hub_id):
         raise UserError(f'{key}: "{hub_id}" is neither a folder nor a Hub id such as owner/name.')
