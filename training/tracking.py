@@ -34,7 +34,9 @@ def write_metrics(path: Path, history: History) -> None:
     """Written whole from the Trainer's log, so the steps that a crash undid are not in it twice."""
     rows = by_step(history)
     text = io.StringIO()
-    writer = csv.DictWriter(text, list(dict.fromkeys([*_FIRST_COLUMNS, *(name for row in rows for name in row)])))
+    # Sorted, since a log that was read back from a checkpoint has its keys in another order.
+    others = sorted({name for row in rows for name in row} - set(_FIRST_COLUMNS))
+    writer = csv.DictWriter(text, [*_FIRST_COLUMNS, *others])
     writer.writeheader()
     writer.writerows(rows)
     write_text(path, text.getvalue())
