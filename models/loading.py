@@ -57,9 +57,9 @@ def load_pretrained(model_class: Any, folder: Path, recipe: Recipe, unquantised:
         options["quantization_config"] = quantization_config(
             recipe, [*(unquantised or ()), *recipe.lora.modules_to_save]
         )
-    if recipe.compute.fused_kernels and device.type == "cuda":
-        options["use_kernels"] = True
-    elif recipe.compute.fused_kernels:
+    # Left unsaid, this is on: transformers fetches kernels, and resets layers at each switch to training and back.
+    options["use_kernels"] = recipe.compute.fused_kernels and device.type == "cuda"
+    if recipe.compute.fused_kernels and device.type != "cuda":
         logger.warning("compute.fused_kernels is ignored: it needs a CUDA GPU.")
     try:
         model, report = model_class.from_pretrained(

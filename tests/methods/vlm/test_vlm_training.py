@@ -240,3 +240,15 @@ def test_without_the_renderer_a_named_metric_stops_the_run_and_svg_answers_get_a
     prepared.train()
     assert svg.INSTALL in caplog.text
     assert "valid_svg" not in prepared.evaluate()[1].metrics
+
+
+def test_a_resume_that_computes_the_features_again_ends_with_the_same_bits(tmp_path):
+    rows = picture_rows(tmp_path, 12)
+    settings = ("train.batch_size=4", "train.max_steps=5")
+    straight, stopped = (prepare(vlm_recipe(tmp_path, "qwen", rows, *settings, f"name={name}")) for name in "ab")
+    straight.train()
+    with pytest.raises(Interrupted):
+        stopped.train(stop_after=4)
+    batches._cache.entries.clear()  # as in a new process
+    stopped.train()
+    assert relative_error(stopped.weights(), straight.weights()) == 0
