@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface, AttentionMaskInterface
 
+from .cpu_attention import is_faster_tiled, tiled_attention
 from .prefix_cache import PREFIX, attend_after_prefix
 from .trie import Ids, Trie
 
@@ -119,32 +120,33 @@ def tree_attention(
     if tuneyard_tree is None:
         return AttentionInterface()["sdpa"](module, query, key, value, attention_mask, **options)
     plan = tuneyard_tree.plan(options.get("sliding_window"), query)
-    groups = query.shape[1] // key.shape[1]
-    outputs = []
-    for queries, keys, values, repeated, mask in zip(
+    blocks = zip(
         _gather(query, plan.queries, plan.query_counts),
         _gather(key, plan.keys, plan.key_counts),
         _gather(value, plan.keys, plan.key_counts),
-        plan.repeated,
         plan.masks,
+        plan.repeated,
         strict=True,
-    ):
-        # On a GPU, the fused kernels do not take grouped heads together with a mask.
-        grouped = groups > 1 and (query.device.type == "cpu" or mask is None)
-        if groups > 1 and not grouped:
-            keys, values = keys.repeat_interleave(groups, dim=1), values.repeat_interleave(groups, dim=1)
-        output = scaled_dot_product_attention(
-            queries,
-            keys,
-            values,
-            attn_mask=mask,
-            is_causal=mask is None,
-            dropout_p=options.get("dropout", 0.0),
-            scale=options.get("scaling"),
-            enable_gqa=grouped,
-        ).transpose(1, 2)
-        outputs.append(output[:, repeated:] if repeated else output)
+    )
+    outputs = [_attend(*block, options.get("dropout", 0.0), options.get("scaling")) for block in blocks]
     return (torch.cat(outputs, dim=1) if len(outputs) > 1 else outputs[0].contiguous()), None
+
+
+def _attend(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, repeated: int, dropout: float, scale: float | None
+) -> Tensor:
+    """(1, the block's own nodes, heads, size)."""
+    if not dropout and is_faster_tiled(query, key):
+        return tiled_attention(query[:, :, repeated:] if repeated else query, key, value, mask, scale)
+    groups = query.shape[1] // key.shape[1]
+    # On a GPU, the fused kernels do not take grouped heads together with a mask.
+    grouped = groups > 1 and (query.device.type == "cpu" or mask is None)
+    if groups > 1 and not grouped:
+        key, value = key.repeat_interleave(groups, dim=1), value.repeat_interleave(groups, dim=1)
+    output = scaled_dot_product_attention(
+        query, key, value, attn_mask=mask, is_causal=mask is None, dropout_p=dropout, scale=scale, enable_gqa=grouped
+    ).transpose(1, 2)
+    return output[:, repeated:] if repeated else output
 
 
 AttentionInterface.register(NAME, tree_attention)

@@ -10,7 +10,7 @@ from support.steps import relative_error
 from support.tiny import make_model
 from tuneyard.data.chat_tokens import TokenSequence
 from tuneyard.errors import UserError
-from tuneyard.models import tree_attention
+from tuneyard.models import cpu_attention, products, tree_attention
 from tuneyard.models.cpu_layers import speed_up_layers
 from tuneyard.models.micro_batches import pad_sequences
 from tuneyard.models.sharing import share_prefixes
@@ -70,9 +70,13 @@ def test_sharing_gives_the_loss_and_gradients_of_the_padded_batch(name, lora, ch
     sharing = with_sharing(ours, setting=True)
     if checkpointing:
         ours.activation_checkpointing_enable()
-    tokens = 0
+    tokens, x86 = 0, products._vendor()
+    monkeypatch.setattr(cpu_attention, "_FEWEST_KEYS", 0)
+    monkeypatch.setattr(cpu_attention, "_QUERIES_AT_ONCE", 7)
+    monkeypatch.setattr(products, "_COLUMNS_AT_ONCE", 128)
     for seed in range(6):
-        # Small blocks too, so that these short rows take every path through the attention.
+        monkeypatch.setattr(products, "_vendor", lambda seed=seed: x86 and ("GenuineIntel", "AuthenticAMD")[seed % 2])
+        # With small blocks and both vendors, these short rows take every path through the attention.
         monkeypatch.setattr(tree_attention, "_BLOCK_QUERIES", {device: [128, 20, 1][seed % 3]})
         batch = {key: value.to(device) for key, value in pad_sequences(random_rows(seed), pad_id=0).items()}
         tokens += int(batch["attention_mask"].sum())
