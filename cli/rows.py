@@ -11,7 +11,7 @@ from ..data.sources import find_files
 from ..errors import BadRow, UserError
 from ..methods import row_format
 from ..recipes import Recipe, load_recipe
-from ..recipes.loading import build_recipe, recipe_class
+from ..recipes.loading import RECIPE_ENDINGS, build_recipe, recipe_class
 from ..store.runs import cache_folder
 from .terminal import log_plainly, print_json
 
@@ -20,7 +20,8 @@ _BAD_ROWS_SHOWN = 20
 
 def command(arguments: Namespace) -> None:
     log_plainly()
-    if arguments.file.endswith((".yaml", ".yml")):
+    is_recipe = arguments.file.endswith(RECIPE_ENDINGS)
+    if is_recipe:
         recipe = load_recipe(arguments.file, arguments.overrides)
     else:
         recipe = recipe_for_file(arguments.method, arguments.file, arguments.overrides)
@@ -41,7 +42,7 @@ def command(arguments: Namespace) -> None:
             print_json(row.content)
     if not read:
         raise UserError(f"{arguments.file} holds no rows.")
-    if ledger.bad == read and not arguments.file.endswith((".yaml", ".yml")):
+    if ledger.bad == read and not is_recipe:
         print("Here a recipe's keys are given as --method M and data.columns.prompt=COLUMN.", file=sys.stderr)
     ledger.stop_if_too_many_are_bad(ledger.bad, read, recipe.data.max_bad_fraction)
     if ledger.bad:

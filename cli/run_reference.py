@@ -4,6 +4,7 @@ from pathlib import Path
 
 from ..errors import UserError
 from ..recipes import load_recipe
+from ..recipes.loading import RECIPE_ENDINGS
 from ..recipes.mistakes import nearest
 from ..store.runs import Run, all_runs, find_run, line_folder
 
@@ -23,7 +24,7 @@ def require_run(reference: str) -> Run:
 def find_line(reference: str) -> Path | None:
     """By its folder, its name in runs/, or its recipe file."""
     path = Path(reference).expanduser()
-    is_recipe = path.suffix in (".yaml", ".yml") and path.is_file()
+    is_recipe = path.suffix in RECIPE_ENDINGS and path.is_file()
     folders = [line_folder(load_recipe(path))] if is_recipe else [path, Path("runs") / reference]
     return next((folder.resolve() for folder in folders if all_runs(folder)), None)
 

@@ -22,12 +22,17 @@ class Turn:
     stop: str  # that token
 
 
+def tokenizer_of(processor: Any) -> Any:
+    """A text model's processor is its tokenizer."""
+    return getattr(processor, "tokenizer", processor)
+
+
 class ChatTemplate:
     """The template of a tokenizer or processor, and what probing it shows."""
 
     def __init__(self, processor: Any) -> None:
         self._processor = processor
-        self._tokenizer = getattr(processor, "tokenizer", processor)
+        self._tokenizer = tokenizer_of(processor)
         self._markers = [text for text in self._tokenizer.get_added_vocab() if text.strip()]
         self._checked: set[tuple[Any, ...]] = set()
         self._typed_content = False

@@ -4,7 +4,6 @@ import glob
 import json
 import os
 import re
-import shutil
 import time
 from contextlib import suppress
 from datetime import datetime
@@ -13,7 +12,16 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from ..errors import TransientError, TuneyardError, UserError
-from ..store.files import file_hash, locked, new_folder, remove_folder, remove_partials, value_hash, write_text
+from ..store.files import (
+    file_hash,
+    link_or_copy,
+    locked,
+    new_folder,
+    remove_folder,
+    remove_partials,
+    value_hash,
+    write_text,
+)
 from .file_kinds import row_files
 
 # What the file systems call the time of a file's last change, and any mark of its version, in lower case.
@@ -107,7 +115,7 @@ def _copy(filesystem: Any, files: dict[str, dict[str, Any]], home: Path) -> Path
         for name, info in files.items():
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             if name in unchanged:
-                _link(last / name, folder / name)
+                link_or_copy(last / name, folder / name)
             else:
                 filesystem.get_file(info["name"], str(folder / name))
                 os.utime(folder / name, (time.time(), _modified(info)))
@@ -115,13 +123,6 @@ def _copy(filesystem: Any, files: dict[str, dict[str, Any]], home: Path) -> Path
         copy = home / value_hash({name: versions[name] or file_hash(folder / name) for name in files})
     remove_folder(copy)
     return (home / ".incoming").rename(copy)
-
-
-def _link(file: Path, link: Path) -> None:
-    try:
-        link.hardlink_to(file)
-    except OSError:  # some volumes have no links
-        shutil.copyfile(file, link)
 
 
 def _version(info: dict[str, Any]) -> str | None:

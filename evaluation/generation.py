@@ -11,7 +11,7 @@ import torch
 
 from ..data.chat_tokens import decode
 from ..models.adapters import without_adapter
-from ..models.devices import computes_exactly
+from ..models.devices import same_to_rounding
 from ..models.prefix_cache import after_prefix
 from ..models.tree_attention import uses_our_attention
 from ..models.trie import common_length
@@ -91,7 +91,7 @@ def _takes_one_copy(model: Any, prefix_cache: Any, token: int) -> bool:
         found = backbone(input_ids=ids, cache=after_prefix(prefix_cache)).last_hidden_state
     except (RuntimeError, AttributeError, IndexError):
         return False
-    return bool((found - expected).norm() <= (1e-4 if computes_exactly(model) else 0.03) * expected.norm())
+    return same_to_rounding(model, found, expected)
 
 
 def _has_window(model: Any) -> bool:

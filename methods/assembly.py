@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from transformers import set_seed
 
+from ..data.chat_template import tokenizer_of
 from ..errors import UserError
 from ..models.adapters import load_adapter
 from ..models.loading import weights_dtype
@@ -36,7 +37,7 @@ def trainable_model(recipe: Recipe, start: StartingModel, processor: Any) -> Any
         loading.model.dtype = "float32"
     model = base_model(loading, start.base.path, processor)
     tokens = _tokens_to_learn(model, recipe, start, processor) if recipe.lora.enabled else []
-    names = ", ".join(getattr(processor, "tokenizer", processor).convert_ids_to_tokens(tokens[:8]))
+    names = ", ".join(tokenizer_of(processor).convert_ids_to_tokens(tokens[:8]))
     if start.adapter is None or start.adapter.path is None:
         if tokens:
             logger.info("The model has not learned %s, so their embeddings are trained too.", names)
@@ -46,7 +47,7 @@ def trainable_model(recipe: Recipe, start: StartingModel, processor: Any) -> Any
     rows = config.trainable_token_indices or []
     covered = {token for indices in rows.values() for token in indices} if isinstance(rows, dict) else set(rows)
     if set(tokens) - covered and not config.modules_to_save:
-        added = len(getattr(processor, "tokenizer", processor)) > _vocabulary_size(recipe, start.tokenizer)
+        added = len(tokenizer_of(processor)) > _vocabulary_size(recipe, start.tokenizer)
         message = f"model.adapter does not train the embeddings of {names}, which the model has not learned."
         if added:
             raise UserError(f"{message} Merge it with `tuneyard export`, and name the result in model.name.")
@@ -65,8 +66,7 @@ def saved_model(recipe: Recipe, base: ModelSource, folder: Path) -> tuple[Any, A
 
 def _vocabulary_size(recipe: Recipe, source: ModelSource) -> int:
     assert source.path
-    processor = encoding(recipe.method).load_processor(source.path, recipe)
-    return len(getattr(processor, "tokenizer", processor))
+    return len(tokenizer_of(encoding(recipe.method).load_processor(source.path, recipe)))
 
 
 def _tokens_to_learn(model: Any, recipe: Recipe, start: StartingModel, processor: Any) -> list[int]:

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from ..recipes import Recipe
 from ..store.files import is_locked, remove_folder, value_hash, write_text
-from ..store.runs import all_runs
+from ..store.runs import runs_beside
 
 # A flow that began before the data changed may be about to start on the version before.
 _VERSIONS_KEPT = 2
@@ -18,8 +18,7 @@ def drop_old_versions(recipe: Recipe, newest: Path) -> None:
     marks = sorted(newest.parent.glob(f"[!.]*.{source}"), key=_written, reverse=True)[_VERSIONS_KEPT:]
     if not marks:
         return
-    runs = [run for line in Path(recipe.output_dir).glob("[!.]*") for run in all_runs(line)]
-    in_use = {run.info().identity["data"] for run in runs if is_locked(run.lock)}
+    in_use = {run.info().identity["data"] for run in runs_beside(recipe) if is_locked(run.lock)}
     for mark in (mark for mark in marks if mark.stem not in in_use):
         remove_folder(mark.with_suffix(""))
         mark.with_suffix(".log").unlink(missing_ok=True)

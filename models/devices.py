@@ -71,3 +71,9 @@ def computes_exactly(model: Any) -> bool:
     """Whether two ways to the same result should agree to float32's rounding."""
     rounded = getattr(model, "is_quantized", False) or torch.is_autocast_enabled(model.device.type)
     return model.dtype == torch.float32 and not rounded
+
+
+def same_to_rounding(model: Any, found: torch.Tensor, expected: torch.Tensor) -> bool:
+    """Whether two of the model's outputs differ by no more than its precision explains."""
+    tolerance = 1e-4 if computes_exactly(model) else 0.03
+    return found.shape == expected.shape and bool((found - expected).norm() <= tolerance * expected.norm())

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
 
-from ..data.chat_template import ChatTemplate
+from ..data.chat_template import ChatTemplate, tokenizer_of
 from ..errors import UserError, is_out_of_memory
 from ..recipes import Recipe
 from ..recipes.user_code import import_object
@@ -93,7 +93,7 @@ def load_causal_lm(folder: Path | None, recipe: Recipe, tokenizer: Any) -> Any:
 
 def fit_to_tokenizer(model: Any, processor: Any) -> None:
     """Give a generating model a row for each token, and have it stop on the tokens that end a turn."""
-    tokenizer = getattr(processor, "tokenizer", processor)
+    tokenizer = tokenizer_of(processor)
     grow_embeddings(model, len(tokenizer))
     generation = model.generation_config = model.generation_config or GenerationConfig()
     known = generation.eos_token_id if isinstance(generation.eos_token_id, list) else [generation.eos_token_id]

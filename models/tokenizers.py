@@ -8,7 +8,7 @@ from jinja2 import TemplateSyntaxError
 from transformers import AutoTokenizer
 
 from .. import data
-from ..data.chat_template import ChatTemplate
+from ..data.chat_template import ChatTemplate, tokenizer_of
 from ..errors import UserError
 from ..recipes import Recipe
 from ..store.records import StartingModel
@@ -53,7 +53,7 @@ def add_special_tokens(tokenizer: Any, tokens: list[str]) -> None:
 
 def set_up_chat(processor: Any, template: str | None) -> list[str]:
     """Install the template, and make the token that ends its turns the EOS. Returns warnings."""
-    tokenizer = getattr(processor, "tokenizer", processor)
+    tokenizer = tokenizer_of(processor)
     warnings = []
     if template is None and not processor.chat_template:
         template = "chatml"

@@ -5,6 +5,8 @@ from typing import Any
 import torch
 from torch.nn.functional import normalize
 
+from ..data.chat_template import tokenizer_of
+
 
 def grow_embeddings(model: Any, size: int) -> None:
     """New rows start at the mean of the old ones, so every load gives the same model."""
@@ -21,7 +23,7 @@ def grow_embeddings(model: Any, size: int) -> None:
 
 def untrained_tokens(model: Any, processor: Any, base_processor: Any) -> list[int]:
     """The tokens that training will meet and whose rows the starting model has not learned."""
-    tokenizer, base = (getattr(item, "tokenizer", item) for item in (processor, base_processor))
+    tokenizer, base = tokenizer_of(processor), tokenizer_of(base_processor)
     added = tokenizer.get_added_vocab()
     new = {index for text, index in added.items() if text not in base.get_added_vocab()}
     template = str(getattr(processor, "chat_template", None) or "")

@@ -27,6 +27,7 @@ RECIPES: dict[str, type[Recipe]] = {
     "vlm": VLMRecipe,
     "dpo": DPORecipe,
 }
+RECIPE_ENDINGS = (".yaml", ".yml")
 
 R = TypeVar("R", bound=Recipe)
 

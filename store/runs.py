@@ -152,6 +152,11 @@ def all_runs(line: Path) -> list[Run]:
     return sorted((Run(path.parent) for path in line.glob("[!.]*/run.json")), key=lambda run: run.info().created)
 
 
+def runs_beside(recipe: Recipe) -> list[Run]:
+    """The runs of every line that shares the recipe's cache."""
+    return [run for line in line_folder(recipe).parent.glob("[!.]*") for run in all_runs(line)]
+
+
 def flattened(values: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     """Nested settings by their dotted keys."""
     flat: dict[str, Any] = {}

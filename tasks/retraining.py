@@ -12,7 +12,7 @@ from ..recipes.loading import build_recipe
 from ..store.files import is_locked, remove_folder
 from ..store.records import Record, StartingModel
 from ..store.registry import Registry
-from ..store.runs import Lineage, Run, all_runs, cache_folder, line_folder, run_identity
+from ..store.runs import Lineage, Run, all_runs, cache_folder, line_folder, run_identity, runs_beside
 from .secrets import hub_token
 from .step import step
 
@@ -64,8 +64,7 @@ def _parent(line: Path, request: dict[str, Any]) -> Run | None:
 @step
 def prune(recipe: Recipe, newest: str) -> None:
     """Delete the checkpoints and prepared data of this line's older runs. Models, scores and reports stay."""
-    line = line_folder(recipe)
-    runs = [run for folder in line.parent.glob("[!.]*") for run in all_runs(folder)]
+    line, runs = line_folder(recipe), runs_beside(recipe)
     old = [run for run in runs if run.line == line and run.id != newest and _is_over(run)]
     needed = {
         run.info().identity["data"] for run in runs if run not in old and not (run.line != line and _is_over(run))

@@ -11,7 +11,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from ...errors import UserError
 from ...models.adapters import without_adapter
-from ...models.devices import computes_exactly
+from ...models.devices import same_to_rounding
 from ...models.sharing import IGNORED
 from .masking import MaskedRow, global_ids, special_ids
 
@@ -89,8 +89,7 @@ class MaskedForward:
             return False
         finally:
             model.train(was_training)
-        tolerance = 1e-4 if computes_exactly(model) else 0.03
-        return narrowed.shape == whole.shape and bool((narrowed - whole).norm() <= tolerance * whole.norm())
+        return same_to_rounding(model, narrowed, whole)
 
     def _first_pass(self, model: Any, batch: Mapping[str, Tensor]) -> Tensor:
         try:

@@ -13,6 +13,12 @@ def text_columns(columns: Columns) -> list[str]:
     return ["text"] if "text" in columns.mapping else [name for name in (*_MOLECULES, "text") if columns.find(name)]
 
 
+def text_in(columns: Columns, name: str) -> str:
+    """Spaces around a molecule mean nothing, and would hide that it is one. Prose keeps its own."""
+    text = columns.text(name)
+    return text.strip() if name in _MOLECULES or (text.isascii() and len(text.split()) == 1) else text
+
+
 def read(columns: Columns, data: DataSettings) -> list[Row]:
     found = text_columns(columns)
     if not found:
@@ -21,10 +27,7 @@ def read(columns: Columns, data: DataSettings) -> list[Row]:
             f'none of its columns ({columns.listing}) is "text", "SMILES" or "SELFIES". Say which one to train on, '
             "as in data.columns: {text: sentence}",
         )
-    text, warning = columns.text(found[0]), None
-    # Spaces around a molecule mean nothing, and would hide that it is one. Prose keeps its own.
-    if found[0] in _MOLECULES or (text.isascii() and len(text.split()) == 1):
-        text = text.strip()
+    text, warning = text_in(columns, found[0]), None
     if len(found) > 1:
         warning = f"{columns.label(found[0])} is trained, not {columns.label(found[1])}. Choose with data.columns.text."
     return [Row({"text": text}, text.strip(), warning)]

@@ -22,7 +22,7 @@ from ...store.records import RowScore
 from .. import Prediction, Request
 from .forward import MaskedForward
 from .masking import MaskedRow, Masker, boundary_ids
-from .rows import text_columns
+from .rows import text_columns, text_in
 
 _GUESSES = 5
 _MASK_SPELLINGS = ("[MASK]", "<mask>")
@@ -73,8 +73,7 @@ def fill_masks(recipe: MLMRecipe, model: Any, tokenizer: Any, request: Request) 
 
 
 def _prompt_row(tokenizer: Any, columns: Columns) -> MaskedRow:
-    text = columns.text(next(iter(text_columns(columns)), "prompt" if columns.find("prompt") else "text"))
-    text = text.strip() if len(text.split()) == 1 else text  # as in training
+    text = text_in(columns, next(iter(text_columns(columns)), "prompt" if columns.find("prompt") else "text"))
     for spelling in _MASK_SPELLINGS:
         text = text.replace(spelling, tokenizer.mask_token)
     ids = np.array(tokenizer.encode(text, verbose=False), dtype=np.int64)

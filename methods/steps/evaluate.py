@@ -9,6 +9,7 @@ import torch
 from accelerate import PartialState
 from accelerate.utils import gather_object
 
+from ...data.chat_template import tokenizer_of
 from ...errors import BadRow, TuneyardError, UserError
 from ...evaluation.metrics import load_metrics
 from ...evaluation.scoring import HeldOutRow, Scoring, mean_metrics, with_perplexity
@@ -75,7 +76,7 @@ def _score(job: Job, recipe: Recipe, scored: ScoredModel, rows: list[dict[str, A
         metrics=metrics,
         lower_is_better=[*method.lower_is_better, *(metric.name for metric in own_metrics if metric.lower_is_better)],
         undirected=list(method.undirected),
-        vocabulary=value_hash(getattr(processor, "tokenizer", processor).get_vocab(), method.targets(processor)),
+        vocabulary=value_hash(tokenizer_of(processor).get_vocab(), method.targets(processor)),
         rows=results,
         warnings=method.warnings(metrics, before.metrics) if before else [],
     )

@@ -6,7 +6,6 @@ import shutil
 from datetime import UTC, datetime, timedelta
 
 import pytest
-import yaml
 from prefect.client.schemas.filters import DeploymentFilter, FlowRunFilter, LogFilter
 
 from support.worker import eventually, finished, tuneyard_ui
@@ -16,18 +15,9 @@ from tuneyard.recipes import load_recipe
 
 @pytest.fixture(scope="module")
 def project(tmp_path_factory, tiny_llama):
-    from support.tiny import colour_rows, write_rows
+    from support.tiny import write_colours
 
-    folder = tmp_path_factory.mktemp("project")
-    write_rows(folder / "rows.jsonl", colour_rows(120))
-    values = {
-        "output_dir": "runs",
-        "model": {"name": str(tiny_llama)},
-        "data": {"train": "rows.jsonl", "system_prompt": "You name {{ colours }}.", "test_fraction": 0.2},
-        "train": {"batch_size": 8, "learning_rate": 0.01},
-    }
-    (folder / "colours.yaml").write_text(yaml.safe_dump(values))
-    return folder
+    return write_colours(tmp_path_factory.mktemp("project"), tiny_llama, system_prompt="You name {{ colours }}.").parent
 
 
 @pytest.fixture(scope="module")

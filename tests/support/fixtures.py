@@ -10,7 +10,6 @@ from dataclasses import dataclass
 from importlib import import_module
 
 import pytest
-import yaml
 
 from .servers import prefect_server_at
 
@@ -25,21 +24,10 @@ def tiny_llama(tmp_path_factory):
 @pytest.fixture
 def sft_recipe(tmp_path, tiny_llama):
     """sft_recipe(*overrides, rows=...) is a recipe for the tiny model, also saved as tmp_path/colours.yaml."""
-    from support.tiny import colour_rows, write_rows
+    from support.tiny import write_colours
     from tuneyard.recipes import load_recipe
 
-    def make(*overrides, rows=None):
-        write_rows(tmp_path / "rows.jsonl", colour_rows(120) if rows is None else rows)
-        values = {
-            "output_dir": "runs",
-            "model": {"name": str(tiny_llama)},
-            "data": {"train": "rows.jsonl", "system_prompt": "You name colours.", "test_fraction": 0.2},
-            "train": {"batch_size": 8, "learning_rate": 0.01},
-        }
-        (tmp_path / "colours.yaml").write_text(yaml.safe_dump(values))
-        return load_recipe(tmp_path / "colours.yaml", overrides)
-
-    return make
+    return lambda *overrides, rows=None: load_recipe(write_colours(tmp_path, tiny_llama, rows), overrides)
 
 
 @pytest.fixture(scope="session")

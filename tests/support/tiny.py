@@ -4,6 +4,8 @@ import json
 import random
 from functools import cache
 
+import yaml
+
 CHATML = (
     "{% for m in messages %}<|im_start|>{{ m['role'] }}\n{{ m['content'] }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
@@ -87,3 +89,16 @@ def colour_rows(count, first=0, answers=COLOURS):
 def write_rows(path, rows):
     path.write_text("".join(json.dumps(row) + "\n" for row in rows), encoding="utf-8")
     return path
+
+
+def write_colours(folder, model, rows=None, system_prompt="You name colours."):
+    """Writes rows.jsonl, and colours.yaml, a recipe for them."""
+    write_rows(folder / "rows.jsonl", colour_rows(120) if rows is None else rows)
+    values = {
+        "output_dir": "runs",
+        "model": {"name": str(model)},
+        "data": {"train": "rows.jsonl", "system_prompt": system_prompt, "test_fraction": 0.2},
+        "train": {"batch_size": 8, "learning_rate": 0.01},
+    }
+    (folder / "colours.yaml").write_text(yaml.safe_dump(values))
+    return folder / "colours.yaml"
