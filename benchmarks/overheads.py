@@ -1,10 +1,11 @@
 """What a run costs beside its optimizer steps.
 
-    python benchmarks/overheads.py [runs] [preparation] [forecasts]     # by default, all three
+    python benchmarks/overheads.py [runs] [preparation] [forecasts] [batches]     # by default, all of them
 
 runs: a tiny run against the plain TRL script, and a fully cached run, with a Prefect server running.
 preparation: the time and memory to prepare 100,000 and 1,000,000 rows.
 forecasts: `tuneyard check --time` against the run that follows it.
+batches: the time and memory of steps of one and of four long rows.
 """
 
 import argparse
@@ -24,6 +25,8 @@ from race import STOCK, TUNEYARD, stock_job, timed
 from speed import PUBLIC_DATA, write_recipe
 from works import MODEL, WORKS
 
+from tuneyard.cli.terminal import quiet_libraries
+from tuneyard.store.records import Training
 from tuneyard.store.runs import Run
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
@@ -75,18 +78,28 @@ def forecasts(folder: Path) -> Iterator[Values]:
         (own := folder / name).mkdir()
         recipe = write_recipe(WORKS[name](PUBLIC_DATA, own), [f"train.max_steps={steps}"], own)
         check = timed(*TUNEYARD, "check", recipe, "--time", "--json")
-        training = Run(Path(timed(*TUNEYARD, "run", recipe, "--json")["run_dir"])).finished_training()
-        keys = ("train_seconds", "peak_memory_bytes")
+        training, keys = _trained(recipe), ("train_seconds", "peak_memory_bytes")
         yield {"work": name} | {key: {"predicted": check[key], "measured": getattr(training, key)} for key in keys}
 
 
+def batches(folder: Path) -> Iterator[Values]:
+    for size in (1, 4):
+        training = _trained(write_recipe(WORKS["long_rows"](PUBLIC_DATA, folder), [f"train.batch_size={size}"], folder))
+        yield {"batch_size": size, "seconds": training.train_seconds, "gb": round(training.peak_memory_bytes / 1e9, 2)}
+
+
+def _trained(recipe: Path) -> Training:
+    return Run(Path(timed(*TUNEYARD, "run", recipe, "--json")["run_dir"])).finished_training()
+
+
 def main() -> None:
-    parts = {part.__name__: part for part in (runs, preparation, forecasts)}
+    parts = {part.__name__: part for part in (runs, preparation, forecasts, batches)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("parts", nargs="*", metavar="PART")
     chosen = parser.parse_args().parts
     if unknown := set(chosen) - set(parts):
         parser.error(f"there is no part {unknown.pop()}. Choose from {', '.join(parts)}")
+    quiet_libraries()
     for name in chosen or parts:
         with tempfile.TemporaryDirectory() as scratch:
             for figures in parts[name](Path(scratch)):

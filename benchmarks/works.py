@@ -73,14 +73,14 @@ def dpo(public: Path, folder: Path) -> Values:
         return [{"prompt": _text(rng, 20, 200), "chosen": _text(rng, 50, 300), "rejected": _text(rng, 50, 300)}]
 
     file = public / "dpo_en_demo.json"
-    data = {"train": str(file) if file.is_file() else _made(folder, 200, pair), "max_length": 512}
+    data = {"train": str(file) if file.is_file() else _made(folder, 200, pair), "max_length": 1024}
     return {"method": "dpo", "data": data, "train": {"batch_size": 4, "max_steps": 2, "learning_rate": 1e-4}}
 
 
 def mlm(public: Path, folder: Path) -> Values:
     file = public / "tox21.csv"
     rows = file if file.is_file() else files("tuneyard.examples") / "mlm" / "molecules.csv"
-    train = {"batch_size": 32, "max_steps": 60, "warmup_steps": 0}
+    train = {"batch_size": 32, "max_steps": 200 if file.is_file() else 90}
     return {"method": "mlm", "model": {"name": "from-scratch"}, "data": {"train": str(rows)}, "train": train}
 
 

@@ -59,6 +59,7 @@ class Method:
     score: Callable[["Scoring[Any]"], list["RowScore"]]
     predict: Callable[[Any, Any, Any, Request], list[Prediction]]  # (recipe, model, processor, request)
     shares_prefixes: bool = False
+    packs_rows: Callable[[Any], bool] = lambda model: False  # whether the trainer runs this model without padding
     lower_is_better: Sequence[str] = ("loss", "perplexity")
     undirected: Sequence[str] = ()
     # What a model predicts beside its tokenizer's tokens, from its processor. Losses compare only where it is equal.

@@ -10,7 +10,7 @@ from ..data.prepared import PreparedData
 from ..models.adapters import count_parameters
 from ..models.devices import current_device, memory_bytes
 from ..models.memory import footprint, plan_memory
-from ..models.micro_batches import Piece, cut
+from ..models.micro_batches import Piece, cut, cut_packed
 from ..models.sharing import config_obstacle
 from ..models.trie import count_nodes
 from ..recipes import Recipe
@@ -47,17 +47,20 @@ def forecast(recipe: Recipe, start: StartingModel, data: PreparedData) -> Foreca
     plan = plan_memory(cost, recipe, data.summary.lengths["max"])
     shares = method.shares_prefixes and recipe.compute.share_prefixes is not False
     shares = shares and config_obstacle(model.config.get_text_config()) is None
+    packs, budget = method.packs_rows(model), plan.micro_batch_tokens
 
     def computed(batch: list[Piece]) -> int:
         sequences = [sequence for piece in batch for sequence in piece.sequences]
-        return count_nodes(sequences) if shares else len(sequences) * max(map(len, sequences))
+        lengths = list(map(len, sequences))
+        return count_nodes(sequences) if shares else sum(lengths) if packs else len(lengths) * max(lengths)
 
     count = total_steps(recipe.train, data.summary.rows.train)
     tokens, largest, steps = 0, data.summary.lengths["max"], []
     for step in islice(StepLoader(data.split("train"), recipe), min(_STEPS_SAMPLED, count)):
         pieces = [piece for record in step for piece in method.pieces(record)]
         tokens += sum(len(sequence) for piece in pieces for sequence in piece.sequences)
-        sizes = [computed(batch) for batch in cut(pieces, plan.micro_batch_tokens, lambda length: shares)]
+        batches = cut_packed(pieces, budget) if packs else cut(pieces, budget, lambda length: shares)
+        sizes = list(map(computed, batches))
         largest = max(largest, *sizes)
         steps.append(sum(sizes))
     trainable, total = count_parameters(model)

@@ -3,6 +3,8 @@
 This file is saved beside the weights, so it imports only torch and transformers.
 """
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any, ClassVar
 
 import torch
@@ -54,6 +56,17 @@ def _rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     return (heads * cos + torch.cat([-second, first], dim=-1) * sin).to(heads.dtype)
 
 
+def attention(query: Tensor, key: Tensor, value: Tensor, visible: Tensor) -> Tensor:
+    """From (rows, length, heads, size) to (rows, length, heads × size)."""
+    groups = query.shape[2] // key.shape[2]
+    if not query.is_cpu:
+        # CUDA's memory-efficient kernel, the one that takes a mask, needs as many key heads as query heads.
+        key, value = key.repeat_interleave(groups, 2), value.repeat_interleave(groups, 2)
+    query, key, value = (one.transpose(1, 2) for one in (query, key, value))
+    attended = functional.scaled_dot_product_attention(query, key, value, visible, enable_gqa=query.is_cpu)
+    return attended.transpose(1, 2).flatten(2)
+
+
 class EncoderLayer(GradientCheckpointingLayer):
     def __init__(self, config: EncoderConfig) -> None:
         super().__init__()
@@ -70,18 +83,13 @@ class EncoderLayer(GradientCheckpointingLayer):
         self.down_proj = nn.Linear(inner, hidden)
         self.dropout = nn.Dropout(config.dropout)
 
-    def forward(self, hidden: Tensor, visible: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    def forward(self, hidden: Tensor, attend: Callable[..., Tensor], cos: Tensor, sin: Tensor) -> Tensor:
         normed = self.attention_norm(hidden)
-        query, key, value = (  # (rows, heads, length, head size)
-            projection(normed).unflatten(-1, (-1, self.head_size)).transpose(1, 2)
+        query, key, value = (  # (rows, length, heads, head size)
+            projection(normed).unflatten(-1, (-1, self.head_size))
             for projection in (self.q_proj, self.k_proj, self.v_proj)
         )
-        # CUDA's memory-efficient kernel, the one that takes a mask, needs as many key heads as query heads.
-        key, value = (
-            part.repeat_interleave(query.shape[1] // key.shape[1], 1) for part in (_rotate(key, cos, sin), value)
-        )
-        attended = functional.scaled_dot_product_attention(_rotate(query, cos, sin), key, value, visible)
-        hidden = hidden + self.dropout(self.o_proj(attended.transpose(1, 2).flatten(2)))
+        hidden = hidden + self.dropout(self.o_proj(attend(_rotate(query, cos, sin), _rotate(key, cos, sin), value)))
         return hidden + self.dropout(self.down_proj(functional.gelu(self.up_proj(self.mlp_norm(hidden)))))
 
 
@@ -107,17 +115,21 @@ class EncoderModel(EncoderPreTrainedModel):
         self, input_ids: Tensor, attention_mask: Tensor | None = None, global_positions: Tensor | None = None, **_: Any
     ) -> BaseModelOutput:
         """`global_positions` is (rows, any number), padded with -1. Default: where `global_token_ids` stand."""
+        attend = partial(attention, visible=self.visible(input_ids, attention_mask, global_positions))
+        positions = torch.arange(input_ids.shape[1], device=input_ids.device)
+        return BaseModelOutput(last_hidden_state=self.run_layers(input_ids, positions, attend))
+
+    def run_layers(self, input_ids: Tensor, positions: Tensor, attend: Callable[..., Tensor]) -> Tensor:
         hidden = self.embed_tokens(input_ids)
-        visible = self._visible(input_ids, attention_mask, global_positions)
         head_size = self.config.hidden_size // self.config.num_attention_heads
         speeds = self.config.rope_theta ** -(torch.arange(0, head_size, 2, device=hidden.device) / head_size)
-        angles = torch.arange(input_ids.shape[1], device=hidden.device)[:, None] * speeds.repeat(2)
+        angles = positions[:, None, None] * speeds.repeat(2)
         cos, sin = angles.cos(), angles.sin()
         for layer in self.layers:
-            hidden = layer(hidden, visible, cos, sin)
-        return BaseModelOutput(last_hidden_state=self.norm(hidden))
+            hidden = layer(hidden, attend, cos, sin)
+        return self.norm(hidden)
 
-    def _visible(self, input_ids: Tensor, attention_mask: Tensor | None, global_positions: Tensor | None) -> Tensor:
+    def visible(self, input_ids: Tensor, attention_mask: Tensor | None, global_positions: Tensor | None) -> Tensor:
         """(rows, 1, queries, keys)."""
         rows, length = input_ids.shape
         if global_positions is None:

@@ -1,5 +1,6 @@
 """Cuts rows into micro-batches by a budget of tokens: along the trie with prefix sharing, by length without."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
@@ -36,6 +37,20 @@ def cut(pieces: Sequence[Piece], budget: int, shareable: Callable[[int], bool]) 
     return _along_the_trie(shared, budget) + _by_length(padded, budget)
 
 
+def cut_packed(pieces: Sequence[Piece], budget: int) -> list[list[Piece]]:
+    """For a model that runs its rows end to end."""
+    batches: list[list[Piece]] = []
+    tokens = 0
+    for piece in sorted(pieces, key=lambda piece: -piece.length):
+        tokens += piece.length
+        if batches and tokens <= budget:
+            batches[-1].append(piece)
+        else:
+            batches.append([piece])
+            tokens = piece.length
+    return batches
+
+
 def for_ranks(batches: list[list[Piece]], ranks: int) -> list[list[Piece]]:
     """Split the largest micro-batches until every rank has equally many. Those that are left over stay empty."""
     batches = list(batches)
@@ -67,18 +82,27 @@ def _along_the_trie(pieces: list[Piece], budget: int) -> list[list[Piece]]:
 
 
 def _by_length(pieces: list[Piece], budget: int) -> list[list[Piece]]:
-    batches: list[list[Piece]] = []
-    rows = tokens = 0
-    for piece in sorted(pieces, key=lambda piece: -piece.length):
-        own = sum(map(len, piece.sequences))
-        rows, tokens = rows + len(piece.sequences), tokens + own
-        area = rows * batches[-1][0].length if batches else 0
-        if batches and area <= budget and area - tokens <= max(_PADDING * area, 64):
-            batches[-1].append(piece)
+    # A large budget means a GPU, where another pass costs as much as many tokens.
+    groups = of_like_length([list(map(len, piece.sequences)) for piece in pieces], max(64, budget // 32), budget)
+    return [[pieces[index] for index in group] for group in groups]
+
+
+def of_like_length(lengths: Sequence[Sequence[int]], spare: int, budget: float = math.inf) -> list[list[int]]:
+    """The indices of items, each with the lengths of its rows, in groups to pad together; the longest first.
+
+    A group may always have `spare` tokens of padding.
+    """
+    groups: list[list[int]] = []
+    rows = tokens = width = 0
+    for index in sorted(range(len(lengths)), key=lambda index: -max(lengths[index])):
+        own = lengths[index]
+        rows, tokens = rows + len(own), tokens + sum(own)
+        if groups and (area := rows * width) <= budget and area - tokens <= max(_PADDING * area, spare):
+            groups[-1].append(index)
         else:
-            batches.append([piece])
-            rows, tokens = len(piece.sequences), own
-    return batches
+            groups.append([index])
+            rows, tokens, width = len(own), sum(own), max(own)
+    return groups
 
 
 def sequence_piece(sequence: TokenSequence) -> Piece:

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 
 _COLUMNS_AT_ONCE = 2048
+# oneDNN compiles a kernel for each new shape. With fewer multiplications than this, that never pays.
+_SMALLEST_PRODUCT = 2**22
 
 
 @cache
@@ -29,7 +31,8 @@ def _onednn_is_faster(inputs: Tensor, weight: Tensor) -> bool:
     Decided by vendor and shape and not by timing, so that a resumed run rounds as it did before.
     """
     few_rows = 4 <= len(inputs) <= 64 and min(weight.shape) >= 128 and weight.is_contiguous()
-    return mkl_is_slow() or (_vendor() is not None and few_rows)
+    large = len(inputs) * weight.numel() >= _SMALLEST_PRODUCT
+    return (mkl_is_slow() and large) or (_vendor() is not None and few_rows)
 
 
 def is_plain_cpu(tensor: Tensor) -> bool:

@@ -16,7 +16,7 @@ from transformers import PrinterCallback, Trainer
 from ..errors import TuneyardError, UserError
 from ..models.adapters import name_the_base
 from ..models.cpu_layers import speed_up_layers
-from ..models.micro_batches import Piece, cut, for_ranks
+from ..models.micro_batches import Piece, cut, cut_packed, for_ranks
 from ..models.sharing import Sharing
 from ..store.files import PARTIAL, file_sizes, move_into_place, remove_folder
 from .checkpoints import MANIFEST, Tally, checkpoint_folder, prune
@@ -35,6 +35,8 @@ class StepTrainer(Trainer):
 
     # Whether the last step's weights are saved too, as last_model/ beside model/.
     saves_last_model = False
+    # Whether the model runs a micro-batch's rows end to end, without their padding.
+    packs_rows = False
 
     def __init__(self, setup: TrainingSetup[Any], **options: Any) -> None:
         # TRL casts a quantised model's adapter to bfloat16, and PEFT leaves modules_to_save in the base's precision.
@@ -144,7 +146,9 @@ class StepTrainer(Trainer):
     def _my_batches(self, pieces: list[Piece]) -> list[tuple[list[Piece], float]]:
         """This rank's micro-batches and their weights."""
         shareable = self.sharing.covers if self.sharing else lambda length: False
-        batches = for_ranks(cut(pieces, self.setup.memory.micro_batch_tokens, shareable), self.args.world_size)
+        budget = self.setup.memory.micro_batch_tokens
+        batches = cut_packed(pieces, budget) if self.packs_rows else cut(pieces, budget, shareable)
+        batches = for_ranks(batches, self.args.world_size)
         # Ranks wait for each other on every pass, so one without rows runs the shortest piece at weight 0.
         idle = [min(pieces, key=lambda piece: piece.length)]
         mine = batches[self.args.process_index :: self.args.world_size]
@@ -157,8 +161,8 @@ class StepTrainer(Trainer):
         if weight:
             lengths = [len(sequence) for piece in batch for sequence in piece.sequences]
             self.tally.tokens += sum(lengths)
-            padded = max(lengths) * len(lengths)
-            self.tally.computed_tokens += self.sharing.computed_tokens - before if self.sharing else padded
+            unshared = sum(lengths) if self.packs_rows else max(lengths) * len(lengths)
+            self.tally.computed_tokens += self.sharing.computed_tokens - before if self.sharing else unshared
 
     def _add_notes(self, sums: dict[str, float], mode: str, weight: float) -> None:
         """TRL would average its metrics over micro-batches of any size alike, so they are taken from it here."""

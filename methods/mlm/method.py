@@ -4,6 +4,7 @@ from typing import Any
 
 from ...models.adapters import add_adapter
 from ...models.micro_batches import Piece
+from ...models.packed_encoder import can_pack
 from ...recipes import MLMRecipe
 from .. import Method
 from .architectures import load_masked_lm
@@ -29,6 +30,7 @@ METHOD = Method(
     pieces=lambda record: [Piece([record["ids"]], 1, None)],
     score=score,
     predict=fill_masks,
+    packs_rows=can_pack,
     undirected=("commonest_token_accuracy",),
     warnings=warn_of_guessing,
 )

@@ -11,6 +11,7 @@ from ...errors import UserError
 from ...evaluation.scoring import with_perplexity
 from ...models.encoder import EncoderForMaskedLM
 from ...models.micro_batches import Piece
+from ...models.packed_encoder import can_pack, pack_rows
 from ...models.sharing import IGNORED
 from ...recipes import MLMRecipe
 from ...recipes.mlm import RANGER21
@@ -33,6 +34,9 @@ class MLMTrainer(StepTrainer):
         self.uses_ranger = setup.recipe.train.optim == RANGER21
         options = _ranger_trainer_options(setup) if self.uses_ranger else _trainer_options(setup)
         super().__init__(setup, data_collator=self.collate, **options)
+        self.packs_rows = can_pack(self.model)
+        if self.packs_rows:
+            pack_rows(self.model)
         self.masker = Masker(setup.processor, setup.recipe.masking)
         with self.accelerator.autocast():
             self.masked_forward = MaskedForward(self.model, setup.processor)

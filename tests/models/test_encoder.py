@@ -1,3 +1,4 @@
+import copy
 import json
 import subprocess
 import sys
@@ -6,6 +7,8 @@ import pytest
 import torch
 from transformers import AutoModel
 
+from support.steps import relative_error
+from tuneyard.models import packed_encoder
 from tuneyard.models.encoder import EncoderConfig, EncoderForMaskedLM
 
 IDS = torch.randint(5, 30, (1, 12), generator=torch.Generator().manual_seed(0))
@@ -55,6 +58,28 @@ def test_padding_changes_nothing_since_positions_are_relative(side):
     logits = model(ids, mask).logits
     assert logits.isfinite().all()
     torch.testing.assert_close(logits[mask.bool()], model(IDS).logits[0], atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("checkpointing", [False, True])
+@pytest.mark.parametrize("seed", range(4))
+def test_packed_rows_give_the_loss_and_gradients_of_the_padded_batch(seed, checkpointing, monkeypatch):
+    monkeypatch.setattr(packed_encoder, "_SPARE_TOKENS", {"cpu": [0, 1000][seed % 2]})
+    padded = encoder(num_hidden_layers=2, global_token_ids=[2, 3]).train()
+    packed = copy.deepcopy(padded)
+    packed_encoder.pack_rows(packed)
+    if checkpointing:
+        packed.activation_checkpointing_enable()
+    torch.manual_seed(seed)
+    ids, mask = torch.randint(30, (9, 40)), torch.arange(40) < torch.randint(1, 41, (9, 1))
+    labels = ids.masked_fill(~mask | (torch.rand(9, 40) < 0.5), -100)
+    positions = torch.stack([mask.sum(1) - 1, torch.full((9,), -1)], 1) if seed < 2 else None
+    losses, gradients = [], []
+    for model in (packed, padded):
+        losses.append(model(ids, mask.long(), positions, labels).loss)
+        losses[-1].backward()
+        gradients.append({name: weights.grad for name, weights in model.named_parameters()})
+    torch.testing.assert_close(*losses)
+    assert relative_error(*gradients) < 1e-5
 
 
 def test_the_order_of_tokens_matters():

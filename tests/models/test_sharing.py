@@ -74,6 +74,7 @@ def test_sharing_gives_the_loss_and_gradients_of_the_padded_batch(name, lora, ch
     monkeypatch.setattr(cpu_attention, "_FEWEST_KEYS", 0)
     monkeypatch.setattr(cpu_attention, "_QUERIES_AT_ONCE", 7)
     monkeypatch.setattr(products, "_COLUMNS_AT_ONCE", 128)
+    monkeypatch.setattr(products, "_SMALLEST_PRODUCT", 0)
     for seed in range(6):
         monkeypatch.setattr(products, "_vendor", lambda seed=seed: x86 and ("GenuineIntel", "AuthenticAMD")[seed % 2])
         # With small blocks and both vendors, these short rows take every path through the attention.
