@@ -6,14 +6,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .products import is_plain_cpu, linear, mkl_is_slow
+from .products import is_plain_cpu, linear, repays_onednn
 
 _QUERIES_AT_ONCE = 128  # their scores stay in the processor's cache
 _FEWEST_KEYS = 320  # below this, the calls cost what the products save
 
 
 def is_faster_tiled(query: Tensor, key: Tensor) -> bool:
-    return key.shape[2] >= _FEWEST_KEYS and is_plain_cpu(query) and mkl_is_slow()
+    (_, heads, queries, size), (_, key_heads, keys, _) = query.shape, key.shape
+    largest_product = min(queries, _QUERIES_AT_ONCE) * heads // key_heads * keys * size
+    return keys >= _FEWEST_KEYS and is_plain_cpu(query) and repays_onednn(largest_product)
 
 
 def tiled_attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float | None) -> Tensor:
@@ -21,7 +23,7 @@ def tiled_attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | No
 
     `mask` is additive, and may hide earlier keys too.
     """
-    # k: key heads, g: the query heads of one, q: queries, n: keys, d: size
+    # k: key heads, g: the query heads of one, q: queries, d: size
     kqgd = (query[0] * (scale or query.shape[-1] ** -0.5)).unflatten(0, (key.shape[1], -1)).transpose(1, 2)
     output = _Tiled.apply(kqgd.contiguous(), key[0].contiguous(), value[0].contiguous(), mask)
     return output.flatten(1, 2)[None]

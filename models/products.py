@@ -7,32 +7,34 @@ import torch
 from torch import Tensor
 
 _COLUMNS_AT_ONCE = 2048
-# oneDNN compiles a kernel for each new shape. With fewer multiplications than this, that never pays.
 _SMALLEST_PRODUCT = 2**22
 
 
 @cache
-def _vendor() -> str | None:
-    """Of an x86 processor, where PyTorch has oneDNN."""
+def _has_onednn() -> bool:
+    is_x86 = torch.backends.cpu.get_cpu_capability().startswith("AVX")
+    return is_x86 and torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
+
+
+@cache
+def _mkl_is_slow() -> bool:
+    """PyTorch sends float32 products to MKL. On AMD processors with AVX-512, oneDNN is twice as fast."""
     cpuinfo = Path("/proc/cpuinfo")
-    usable = (
-        cpuinfo.exists() and torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
-    )
-    return next((name for name in ("AuthenticAMD", "GenuineIntel") if usable and name in cpuinfo.read_text()), None)
+    is_amd = cpuinfo.exists() and "AuthenticAMD" in cpuinfo.read_text()
+    return is_amd and torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 
-def mkl_is_slow() -> bool:
-    return _vendor() == "AuthenticAMD"
+def repays_onednn(multiplications: int) -> bool:
+    """It makes a kernel for each new shape, which a small product does not repay."""
+    return _has_onednn() and _mkl_is_slow() and multiplications >= _SMALLEST_PRODUCT
 
 
 def _onednn_is_faster(inputs: Tensor, weight: Tensor) -> bool:
-    """PyTorch sends float32 products to MKL. oneDNN is twice as fast on AMD, and on Intel for generation's few rows.
-
-    Decided by vendor and shape and not by timing, so that a resumed run rounds as it did before.
-    """
-    few_rows = 4 <= len(inputs) <= 64 and min(weight.shape) >= 128 and weight.is_contiguous()
-    large = len(inputs) * weight.numel() >= _SMALLEST_PRODUCT
-    return (mkl_is_slow() and large) or (_vendor() is not None and few_rows)
+    """Decided by processor and shape and not by timing, so that a resumed run rounds as it did before."""
+    # Generation multiplies the same few rows' shape for every token, and there oneDNN wins on other processors too.
+    fewest = 1 if _mkl_is_slow() else 4
+    few_rows = fewest <= len(inputs) <= 64 and min(weight.shape) >= 128 and weight.is_contiguous()
+    return repays_onednn(len(inputs) * weight.numel()) or (_has_onednn() and few_rows)
 
 
 def is_plain_cpu(tensor: Tensor) -> bool:

@@ -70,14 +70,14 @@ def test_sharing_gives_the_loss_and_gradients_of_the_padded_batch(name, lora, ch
     sharing = with_sharing(ours, setting=True)
     if checkpointing:
         ours.activation_checkpointing_enable()
-    tokens, x86 = 0, products._vendor()
+    tokens = 0
     monkeypatch.setattr(cpu_attention, "_FEWEST_KEYS", 0)
     monkeypatch.setattr(cpu_attention, "_QUERIES_AT_ONCE", 7)
     monkeypatch.setattr(products, "_COLUMNS_AT_ONCE", 128)
     monkeypatch.setattr(products, "_SMALLEST_PRODUCT", 0)
     for seed in range(6):
-        monkeypatch.setattr(products, "_vendor", lambda seed=seed: x86 and ("GenuineIntel", "AuthenticAMD")[seed % 2])
-        # With small blocks and both vendors, these short rows take every path through the attention.
+        monkeypatch.setattr(products, "_mkl_is_slow", lambda seed=seed: seed % 2 == 1)
+        # With small blocks and both libraries, these short rows take every path through the attention.
         monkeypatch.setattr(tree_attention, "_BLOCK_QUERIES", {device: [128, 20, 1][seed % 3]})
         batch = {key: value.to(device) for key, value in pad_sequences(random_rows(seed), pad_id=0).items()}
         tokens += int(batch["attention_mask"].sum())
