@@ -10,7 +10,7 @@ from ..data.prepared import PreparedData
 from ..models.adapters import count_parameters
 from ..models.devices import current_device, memory_bytes
 from ..models.memory import footprint, plan_memory
-from ..models.micro_batches import Piece, cut, cut_packed
+from ..models.micro_batches import Piece, cut, cut_packed, unshared_tokens
 from ..models.sharing import config_obstacle
 from ..models.trie import count_nodes
 from ..recipes import Recipe
@@ -51,8 +51,7 @@ def forecast(recipe: Recipe, start: StartingModel, data: PreparedData) -> Foreca
 
     def computed(batch: list[Piece]) -> int:
         sequences = [sequence for piece in batch for sequence in piece.sequences]
-        lengths = list(map(len, sequences))
-        return count_nodes(sequences) if shares else sum(lengths) if packs else len(lengths) * max(lengths)
+        return count_nodes(sequences) if shares else unshared_tokens(batch, packs)
 
     count = total_steps(recipe.train, data.summary.rows.train)
     tokens, largest, steps = 0, data.summary.lengths["max"], []

@@ -58,13 +58,10 @@ def _rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 
 def attention(query: Tensor, key: Tensor, value: Tensor, visible: Tensor) -> Tensor:
     """From (rows, length, heads, size) to (rows, length, heads × size)."""
-    groups = query.shape[2] // key.shape[2]
-    if not query.is_cpu:
-        # CUDA's memory-efficient kernel, the one that takes a mask, needs as many key heads as query heads.
-        key, value = key.repeat_interleave(groups, 2), value.repeat_interleave(groups, 2)
     query, key, value = (one.transpose(1, 2) for one in (query, key, value))
-    attended = functional.scaled_dot_product_attention(query, key, value, visible, enable_gqa=query.is_cpu)
-    return attended.transpose(1, 2).flatten(2)
+    # CUDA's memory-efficient kernel, the one that takes a mask, needs as many key heads as query heads.
+    key, value = (one.repeat_interleave(query.shape[1] // one.shape[1], 1) for one in (key, value))
+    return functional.scaled_dot_product_attention(query, key, value, visible).transpose(1, 2).flatten(2)
 
 
 class EncoderLayer(GradientCheckpointingLayer):

@@ -15,6 +15,8 @@ from .trie import Ids, common_length, count_nodes, sort_key
 
 # A padded micro-batch takes no further row once padding would pass this share of it.
 _PADDING = 0.2
+# Packed rows are padded for attention and for the output, so their padded size is held to this many budgets.
+_PACKED_AREA = 4
 
 
 @dataclass(frozen=True)
@@ -43,12 +45,18 @@ def cut_packed(pieces: Sequence[Piece], budget: int) -> list[list[Piece]]:
     tokens = 0
     for piece in sorted(pieces, key=lambda piece: -piece.length):
         tokens += piece.length
-        if batches and tokens <= budget:
+        if batches and tokens <= budget and (len(batches[-1]) + 1) * batches[-1][0].length <= _PACKED_AREA * budget:
             batches[-1].append(piece)
         else:
             batches.append([piece])
             tokens = piece.length
     return batches
+
+
+def unshared_tokens(batch: Sequence[Piece], packed: bool) -> int:
+    """What a micro-batch computes without prefix sharing."""
+    lengths = [len(sequence) for piece in batch for sequence in piece.sequences]
+    return sum(lengths) if packed else len(lengths) * max(lengths)
 
 
 def for_ranks(batches: list[list[Piece]], ranks: int) -> list[list[Piece]]:
@@ -59,7 +67,9 @@ def for_ranks(batches: list[list[Piece]], ranks: int) -> list[list[Piece]]:
         if len(largest) < 2:
             return batches + [[] for _ in range(-len(batches) % ranks)]
         at = next(index for index, batch in enumerate(batches) if batch is largest)
-        batches[at : at + 1] = [largest[: len(largest) // 2], largest[len(largest) // 2 :]]
+        ends = np.cumsum([piece.length for piece in largest])
+        middle = 1 + int(np.abs(ends[:-1] - ends[-1] / 2).argmin())
+        batches[at : at + 1] = [largest[:middle], largest[middle:]]
     return batches
 
 
@@ -82,7 +92,7 @@ def _along_the_trie(pieces: list[Piece], budget: int) -> list[list[Piece]]:
 
 
 def _by_length(pieces: list[Piece], budget: int) -> list[list[Piece]]:
-    # A large budget means a GPU, where another pass costs as much as many tokens.
+    # Where there is room for large micro-batches, as on a GPU, another pass costs as much as many tokens.
     groups = of_like_length([list(map(len, piece.sequences)) for piece in pieces], max(64, budget // 32), budget)
     return [[pieces[index] for index in group] for group in groups]
 

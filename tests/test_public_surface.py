@@ -28,6 +28,7 @@ MODEL_CLASSES = [
     *(encoder.EncoderConfig, encoder.EncoderModel, encoder.EncoderForMaskedLM),
     *(duplex.DuplexConfig, duplex.DuplexModel, duplex.DuplexOutput, duplex.Conversation),
 ]
+INTERNAL_METHODS = ("run_layers", "visible")  # the parts of `forward` that packed rows take
 
 
 def signature(function):
@@ -71,7 +72,7 @@ def members(model_class):
         made_for_us = name == "__init__" and dataclasses.is_dataclass(model_class)
         method = getattr(model_class, name)
         ours = inspect.isroutine(method) and method.__module__ == model_class.__module__
-        if ours and (name == "__init__" or not name.startswith("_")) and not made_for_us:
+        if ours and (name == "__init__" or not name.startswith(("_", *INTERNAL_METHODS))) and not made_for_us:
             yield name + signature(method)
 
 

@@ -16,7 +16,7 @@ from transformers import PrinterCallback, Trainer
 from ..errors import TuneyardError, UserError
 from ..models.adapters import name_the_base
 from ..models.cpu_layers import speed_up_layers
-from ..models.micro_batches import Piece, cut, cut_packed, for_ranks
+from ..models.micro_batches import Piece, cut, cut_packed, for_ranks, unshared_tokens
 from ..models.sharing import Sharing
 from ..store.files import PARTIAL, file_sizes, move_into_place, remove_folder
 from .checkpoints import MANIFEST, Tally, checkpoint_folder, prune
@@ -159,9 +159,8 @@ class StepTrainer(Trainer):
         before = self.sharing.computed_tokens if self.sharing else 0
         yield
         if weight:
-            lengths = [len(sequence) for piece in batch for sequence in piece.sequences]
-            self.tally.tokens += sum(lengths)
-            unshared = sum(lengths) if self.packs_rows else max(lengths) * len(lengths)
+            self.tally.tokens += sum(len(sequence) for piece in batch for sequence in piece.sequences)
+            unshared = unshared_tokens(batch, self.packs_rows)
             self.tally.computed_tokens += self.sharing.computed_tokens - before if self.sharing else unshared
 
     def _add_notes(self, sums: dict[str, float], mode: str, weight: float) -> None:

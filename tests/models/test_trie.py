@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from tuneyard.models.micro_batches import Piece, cut, for_ranks
+from tuneyard.models.micro_batches import Piece, cut, cut_packed, for_ranks
 from tuneyard.models.trie import build_trie, count_nodes
 
 
@@ -41,3 +41,22 @@ def test_cutting_keeps_each_row_once_within_the_budget_and_ranks_get_equally_man
 def test_a_cut_falls_between_two_dialogues_rather_than_inside_one():
     pieces = [Piece([np.array([first] * 100 + [turn] * 10)], 1, first) for first in (1, 2) for turn in (5, 6, 7)]
     assert [[piece.payload for piece in batch] for batch in cut(pieces, 245, lambda _: True)] == [[1] * 3, [2] * 3]
+
+
+def lengths_in(batches):
+    return [[piece.length for piece in batch] for batch in batches]
+
+
+def of_lengths(*lengths):
+    return [Piece([np.zeros(length)], 1, None) for length in lengths]
+
+
+def test_padded_rows_run_with_those_of_like_length():
+    batches = cut(of_lengths(20, 300, 30, 280), 2048, lambda _: False)
+    assert lengths_in(batches) == [[300, 280], [30, 20]]
+
+
+def test_packed_rows_fill_the_budget_unless_one_is_far_longer_and_ranks_get_like_numbers_of_tokens():
+    assert lengths_in(cut_packed(of_lengths(10, 50, 40, 30), 100)) == [[50, 40], [30, 10]]
+    assert lengths_in(cut_packed(of_lengths(80, *[2] * 6), 100)) == [[80, 2, 2, 2, 2], [2, 2]]
+    assert lengths_in(for_ranks(cut_packed(of_lengths(30, 10, 10, 10), 100), 2)) == [[30], [10, 10, 10]]

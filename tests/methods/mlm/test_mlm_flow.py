@@ -35,7 +35,7 @@ def test_a_file_of_molecules_becomes_a_published_model_that_fills_masks(
     assert answer["guesses"] == [
         [{"token": guess["token_str"], "probability": pytest.approx(guess["score"], rel=1e-4)} for guess in stock]
     ]
-    rows = [{"structure": "C<mask>[MASK]"}, {"structure": prompt}]
+    rows = [{"structure": "C<mask>[MASK]"}, {"structure": f" {prompt} "}]
     (tmp_path / "ask.jsonl").write_text("\n".join(map(json.dumps, rows)))
     first, second = tuneyard("predict", run, "--file", "ask.jsonl").lines
     assert len(first["guesses"]) == 2 and second["prediction"] == answer["prediction"]

@@ -9,6 +9,7 @@ from transformers import AutoModelForMaskedLM, AutoTokenizer, Trainer, TrainingA
 
 from support.steps import prepare, relative_error, weights_in
 from tuneyard.errors import Interrupted, UserError
+from tuneyard.methods.assembly import starting_model
 from tuneyard.methods.mlm.masking import Masker
 from tuneyard.methods.steps.export import export
 
@@ -30,21 +31,32 @@ def change(weights, start):
     return {name: value - start[name] for name, value in weights.items()}
 
 
-def test_a_step_equals_the_stock_trainers_however_it_is_cut(mlm_recipe, tiny_bert, tmp_path):
+@pytest.mark.parametrize("packed", [False, True])
+def test_a_step_equals_the_stock_trainers_however_it_is_cut(mlm_recipe, tiny_bert, tmp_path, packed):
+    model = None if packed else tiny_bert
     # One step over all rows, so that their order cannot differ.
     settings = (*SGD, "train.max_steps=1", "train.batch_size=500")
-    prepared = prepare(mlm_recipe(*settings, model=tiny_bert))
+    prepared = prepare(mlm_recipe(*settings, model=model))
     ours = prepared.trainer()
+    assert ours.packs_rows == packed
     pieces = [piece for record in ours.train_dataset for piece in ours.pieces(record, 0)]
-    stock = AutoModelForMaskedLM.from_pretrained(tiny_bert["name"])
+    stock = starting_model(prepared.recipe, prepared.start, ours.processing_class)
     start = {name: value.clone() for name, value in stock.state_dict().items()}
     options = {"optim": "sgd", "learning_rate": 0.5, "max_steps": 1, "per_device_train_batch_size": 500}
     args = TrainingArguments(tmp_path, use_cpu=True, save_strategy="no", remove_unused_columns=False, **options)
     Trainer(stock, args, data_collator=ours.collate, train_dataset=pieces).train()
     for compute in ("micro_batch_tokens=1", "micro_batch_tokens=300", "activation_checkpointing=true"):
-        weights = trained(mlm_recipe(*settings, f"compute.{compute}", model=tiny_bert), fresh=True).weights()
+        weights = trained(mlm_recipe(*settings, f"compute.{compute}", model=model), fresh=True).weights()
         expected = {name: stock.state_dict()[name] for name in weights}
         assert relative_error(change(weights, start), change(expected, start)) < 1e-4
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_packed_rows_in_16_bits_follow_float32(mlm_recipe):
+    half, full = (prepare(mlm_recipe(*SGD, "compute.processes=1", f"model.dtype={way}")) for way in ("auto", "float32"))
+    assert "16" in half.train_in_subprocess().precision
+    full.train_in_subprocess()
+    assert logged(half, "grad_norm") == pytest.approx(logged(full, "grad_norm"), rel=0.05)
 
 
 def test_two_processes_give_the_weights_of_one(mlm_recipe):
@@ -137,7 +149,7 @@ def test_early_stopping_saves_the_best_model_and_the_last(mlm_recipe):
         checkpoint = weights_in(prepared.run.checkpoints / f"checkpoint-{step}")
         assert relative_error(weights_in(prepared.run.folder / folder), checkpoint) == 0
     assert logged(prepared, "eval_perplexity") == pytest.approx([math.exp(loss) for loss in losses])
-    assert training.computed_tokens < 1.25 * training.tokens
+    assert training.computed_tokens == training.tokens
 
 
 def test_validation_masks_are_fixed_and_training_masks_are_not(mlm_recipe):
