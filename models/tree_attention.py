@@ -12,6 +12,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from .cpu_attention import is_faster_tiled, tiled_attention
 from .prefix_cache import PREFIX, attend_after_prefix
 from .trie import Ids, Trie
+from .varlen_attention import Sequences, has_kernel, sequences_of, varlen_attention
 
 NAME = "tuneyard_tree"
 
@@ -37,11 +38,19 @@ class Tree:
         self.trie = trie
         self.windows_seen: list[int | None] = []  # one entry for each attention call
         self._plans: dict[tuple[Any, ...], _Plan] = {}
+        self._sequences: dict[torch.device, Sequences | None] = {}
+
+    def binding_window(self, window: int | None) -> int | None:
+        """Notes a layer's window. None if it hides no node of this trie."""
+        self.windows_seen.append(window)
+        return window if window and window <= self.trie.depths.max() else None
+
+    def sequences(self, device: torch.device) -> Sequences | None:
+        if device not in self._sequences:
+            self._sequences[device] = sequences_of(self.trie, device)
+        return self._sequences[device]
 
     def plan(self, window: int | None, like: Tensor) -> _Plan:
-        self.windows_seen.append(window)
-        if window and window > self.trie.depths.max():
-            window = None
         key = (window, like.dtype, like.device)
         if key not in self._plans:
             self._plans[key] = _plan(self.trie, window, like)
@@ -119,7 +128,11 @@ def tree_attention(
         return attend_after_prefix(query, key, value, attention_mask, options.get("scaling")), None
     if tuneyard_tree is None:
         return AttentionInterface()["sdpa"](module, query, key, value, attention_mask, **options)
-    plan = tuneyard_tree.plan(options.get("sliding_window"), query)
+    window = tuneyard_tree.binding_window(options.get("sliding_window"))
+    dropout, scale = options.get("dropout", 0.0), options.get("scaling")
+    if not (window or dropout) and has_kernel(query, key, value) and (whole := tuneyard_tree.sequences(query.device)):
+        return varlen_attention(query, key, value, whole, scale), None
+    plan = tuneyard_tree.plan(window, query)
     blocks = zip(
         _gather(query, plan.queries, plan.query_counts),
         _gather(key, plan.keys, plan.key_counts),
@@ -128,7 +141,7 @@ def tree_attention(
         plan.repeated,
         strict=True,
     )
-    outputs = [_attend(*block, options.get("dropout", 0.0), options.get("scaling")) for block in blocks]
+    outputs = [_attend(*block, dropout, scale) for block in blocks]
     return (torch.cat(outputs, dim=1) if len(outputs) > 1 else outputs[0].contiguous()), None
 
 
@@ -136,8 +149,9 @@ def _attend(
     query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, repeated: int, dropout: float, scale: float | None
 ) -> Tensor:
     """(1, the block's own nodes, heads, size)."""
-    if not dropout and is_faster_tiled(query, key):
-        return tiled_attention(query[:, :, repeated:] if repeated else query, key, value, mask, scale)
+    own = query[:, :, repeated:] if repeated else query
+    if not dropout and is_faster_tiled(own, key):
+        return tiled_attention(own, key, value, mask, scale)
     groups = query.shape[1] // key.shape[1]
     # On a GPU, the fused kernels do not take grouped heads together with a mask.
     grouped = groups > 1 and (query.device.type == "cpu" or mask is None)
