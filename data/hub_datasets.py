@@ -11,7 +11,7 @@ _LOCATION = re.compile(r"(?P<repo>[^@:]+)(@(?P<revision>[^:]+))?(:(?P<config>[^:
 _SPLIT_NAMES = {"train": ["train"], "validation": ["validation", "valid", "val", "dev", "eval"], "test": ["test"]}
 
 
-def fetch_dataset(location: str, split: str) -> tuple[str, list[Path], float | None]:
+def fetch_dataset(location: str, split: str, token: str | None) -> tuple[str, list[Path], float | None]:
     """The content hash, Arrow files and time of change of `owner/name[@revision][:config][:split]`."""
     where = f"data.{split}: {location}"
     if not (parts := _LOCATION.fullmatch(location)):
@@ -25,12 +25,12 @@ def fetch_dataset(location: str, split: str) -> tuple[str, list[Path], float | N
     from huggingface_hub import HfApi
 
     try:
-        info = HfApi().dataset_info(parts["repo"], revision=parts["revision"], timeout=30)
+        info = HfApi(token=token).dataset_info(parts["repo"], revision=parts["revision"], timeout=30)
         import datasets
 
         datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False  # a ping that HF_HUB_DISABLE_TELEMETRY does not stop
         # The prefix keeps a local folder of the same name from being read instead.
-        splits = datasets.load_dataset(f"hf://datasets/{parts['repo']}", config, revision=info.sha)
+        splits = datasets.load_dataset(f"hf://datasets/{parts['repo']}", config, revision=info.sha, token=token)
     except Exception as error:
         raise _explained(error, where) from None
     mend = f"Name one, like {location.partition(':')[0]}:{config or ''}:{next(iter(splits), 'train')}."
@@ -59,11 +59,11 @@ def _explained(error: Exception, where: str) -> TuneyardError:
     chain = list(causes(error))
     for cause in chain:
         if isinstance(cause, errors.GatedRepoError):
-            return UserError(f"{where} is gated. Ask for access on its Hub page, and set HF_TOKEN.")
+            return UserError(f"{where} is gated. Ask for access on its Hub page, and set HF_TOKEN or hub.token_block.")
         if isinstance(cause, errors.RepositoryNotFoundError | errors.HFValidationError):
             return UserError(
                 f"{where} is neither a file or folder here nor a data set on the Hub. "
-                "Check the name; for a private data set, set HF_TOKEN."
+                "Check the name; for a private data set, set HF_TOKEN or hub.token_block."
             )
         if isinstance(cause, errors.RevisionNotFoundError):
             return UserError(f"{where}: the data set has no such revision. Check what follows the @.")

@@ -24,24 +24,24 @@ class DataFile(Record):
     modified: float | None = None  # seconds since 1970, where its store tells
 
 
-def find_files(locations: Sequence[str], split: str, cache: Path) -> list[DataFile]:
+def find_files(locations: Sequence[str], split: str, cache: Path, hub_token: str | None = None) -> list[DataFile]:
     """The files of the recipe key `data.<split>`, in the order given, each once. Downloads go under `cache`."""
     found: dict[object, DataFile] = {}
     for location in dict.fromkeys(locations):
-        for file in _files_at(location, split, cache):
+        for file in _files_at(location, split, cache, hub_token):
             identity = tuple(path.resolve() for path in file.paths) if file.folder else (file.name, file.content_hash)
             found.setdefault(identity, file)
     return list(found.values())
 
 
-def _files_at(location: str, split: str, cache: Path) -> list[DataFile]:
+def _files_at(location: str, split: str, cache: Path, hub_token: str | None) -> list[DataFile]:
     location = location.removeprefix("file://") if location.startswith("file:///") else location
     if "://" in location:
         name, files = shown_url(location), _remote_files(location, split, cache)
     elif Path(location).is_absolute():
         name, files = _shown(Path(location)), _local_files(location, split)
     else:
-        content_hash, shards, modified = fetch_dataset(location, split)
+        content_hash, shards, modified = fetch_dataset(location, split, hub_token)
         return [DataFile(name=location, content_hash=content_hash, format="arrow", paths=shards, modified=modified)]
     if not files:
         raise UserError(f"data.{split}: there is no data file in {name}. A data file's name ends in one of {ENDINGS}.")

@@ -20,8 +20,8 @@ _PREPARATION = 1
 Files = dict[str, list[DataFile]]
 
 
-def data_files(recipe: Recipe) -> Files:
-    return {split: find_files(getattr(recipe.data, split), split, cache_folder(recipe)) for split in SPLITS}
+def data_files(recipe: Recipe, hub_token: str | None = None) -> Files:
+    return {split: find_files(getattr(recipe.data, split), split, cache_folder(recipe), hub_token) for split in SPLITS}
 
 
 def prepared_folder(recipe: Recipe, start: StartingModel, files: Files) -> Path:

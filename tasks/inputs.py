@@ -29,7 +29,7 @@ logger = logging.getLogger(__name__)
 @step
 def preflight(recipe: Recipe) -> Files:
     """Find out what would fail later, while that is still cheap. Returns the data files."""
-    files = data_files(recipe)
+    files = data_files(recipe, hub_token(recipe))
     _check_age(recipe, files)
     topology_of(recipe)
     secret_env(recipe)
@@ -82,7 +82,7 @@ def prepare_data(recipe: Recipe, start: StartingModel, files: Files) -> Prepared
     prepared = PreparedData.find(folder)
     if prepared is None:
         raise TransientError(f"The prepared data in {folder} was deleted as it was made.")
-    if prepared_folder(recipe, start, now := data_files(recipe)) != folder:
+    if prepared_folder(recipe, start, now := data_files(recipe, hub_token(recipe))) != folder:
         # It holds other rows than its key stands for.
         shutil.rmtree(folder)
         logger.warning("The data changed while it was being read, so it is read again.")

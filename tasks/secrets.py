@@ -27,6 +27,6 @@ def _read(key: str, block: str | None) -> str | None:
 def _load(key: str, block: str, flow_run_id: str | None) -> str:
     """Once in a flow run, at its start: the server may be away when a later step needs it."""
     try:
-        return str(Secret.load(block, _sync=True).get())  # type: ignore[call-arg,union-attr]
+        return str(Secret.load(block, _sync=True).get()).strip()  # type: ignore[call-arg,union-attr]
     except ValueError:
         raise UserError(f"{key}: Prefect has no Secret block of that name. Create it under Blocks in the UI.") from None

@@ -37,9 +37,9 @@ from tuneyard.errors import TuneyardError
 
 results = {}
 for case in sys.argv[1:]:
-    split, location = case.split()
+    split, location, *token = case.split()
     try:
-        (file,) = find_files([location], split, pathlib.Path("cache"))
+        (file,) = find_files([location], split, pathlib.Path("cache"), *token)
         results[case] = {"hash": file.content_hash, "rows": [row.fields for row in read_rows(file)]}
     except TuneyardError as error:
         results[case] = f"{type(error).__name__}: {error}"
@@ -53,12 +53,14 @@ ROWS = {
     "test acme/notes::dev": "b",
     "test acme/notes:train": "new",
     "train acme/notes:fr": "c",
+    "train acme/private hf_ours": "new",
 }
 MESSAGES = {
     "test acme/notes": 'UserError: data.test: acme/notes has no split "test", only train, dev.',
     "train acme/notes:de": "'de' not found. Available: ['en', 'fr']",
     "train acme/notes@v9": "UserError: data.train: acme/notes@v9: the data set has no such revision",
     "train acme/absent": "UserError: data.train: acme/absent is neither a file or folder here nor a data set on",
+    "train acme/private hf_theirs": "for a private data set, set HF_TOKEN",
     "train acme/gated": "UserError: data.train: acme/gated is gated",
     "train acme/busy": "TransientError: data.train: acme/busy",
 }
@@ -71,6 +73,8 @@ class Hub(BaseHTTPRequestHandler):
         repo, action, revision, name = [*path.split("/", 3), "", "", ""][:4]
         if repo in FAILURES:
             return self.reply(b"{}", *FAILURES[repo])
+        if repo == "private" and self.headers["Authorization"] != "Bearer hf_ours":
+            return self.reply(b"{}", *FAILURES["absent"])
         if not (commit := REVISIONS.get(revision or "main")):
             return self.reply(b"{}", 404, "RevisionNotFound")
         files = COMMITS[commit]

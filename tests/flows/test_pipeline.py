@@ -172,7 +172,7 @@ def test_a_failed_push_is_finished_alone(sft_recipe, inline_steps, hub, tuneyard
 
 
 def test_a_token_from_a_secret_block_is_used_and_stored_nowhere(sft_recipe, inline_steps, hub, monkeypatch, tmp_path):
-    Secret(value=WRITE_TOKEN).save("hub-token", overwrite=True)
+    Secret(value=f"{WRITE_TOKEN}\n").save("hub-token", overwrite=True)
     monkeypatch.delenv("HF_TOKEN")
     assert sft_flow(sft_recipe(*QUICK, "hub.repo_id=colours", "hub.token_block=hub-token")).hub_url
     assert not [path for path in tmp_path.rglob("*") if path.is_file() and WRITE_TOKEN.encode() in path.read_bytes()]
