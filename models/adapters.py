@@ -74,6 +74,9 @@ def load_adapter(model: Any, folder: Path, trainable: bool = False, dropout: flo
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("error", "Found missing adapter keys")
+            if _is_tied(model):
+                # PEFT saves a tied head's copy of the new tokens' rows, and then does not expect it.
+                warnings.filterwarnings("ignore", r"Found unexpected adapter keys: \['[^']*trainable_tokens_delta'\]")
             # Left to itself, PEFT reads the file onto the first GPU, in every process.
             return PeftModel.from_pretrained(model, folder, config=config, is_trainable=trainable, torch_device="cpu")
     except torch.OutOfMemoryError:
