@@ -6,10 +6,12 @@ import signal
 import subprocess
 import sys
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
 
+from support.servers import line_to
 from support.steps import prepare, relative_error, weights_in
 
 SCRIPT = Path(__file__).parents[2] / "flows" / "sft_flow.py"
@@ -41,6 +43,11 @@ def wait_for(condition, process):
         time.sleep(0.05)
 
 
+def launches_training(flow):
+    with suppress(psutil.Error):  # an earlier step's process has just ended
+        return any("accelerate.commands.launch" in child.cmdline() for child in psutil.Process(flow.pid).children())
+
+
 def still_running(processes):
     _, alive = psutil.wait_procs(processes, timeout=20)
     return [process for process in alive if process.status() != psutil.STATUS_ZOMBIE]
@@ -64,7 +71,10 @@ def test_ctrl_c_saves_a_kill_leaves_no_process_and_the_run_ends_as_if_undisturbe
     assert "which is saved" in next(tmp_path.glob("runs/colours/*/train.log")).read_text()
 
     earlier = saved()
-    flow = start(tmp_path, *settings)
+    with line_to(prefect_server) as url:
+        flow = start(tmp_path, *settings, env=os.environ | {"PREFECT_API_URL": url})
+        wait_for(lambda: launches_training(flow), flow)
+    # Training goes on while the server is away.
     wait_for(lambda: saved() != earlier, flow)
     family = psutil.Process(flow.pid).children(recursive=True)
     flow.kill()

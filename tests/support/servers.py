@@ -1,12 +1,15 @@
 """A real Prefect server on loopback."""
 
 import os
+import select
 import socket
+import socketserver
 import subprocess
 import sys
+import threading
 import time
 import urllib.request
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from urllib.parse import urlsplit
 
 
@@ -46,3 +49,27 @@ def prefect_server_at(url, folder):
     finally:
         server.terminate()
         server.wait()
+
+
+@contextmanager
+def line_to(url):
+    """Yields another URL of the same server. After the block, that one is as dead as a stopped server's."""
+    cut, server_port = threading.Event(), urlsplit(url).port
+
+    class Relay(socketserver.BaseRequestHandler):
+        def handle(self):
+            with suppress(OSError), socket.create_connection(("127.0.0.1", server_port)) as server:
+                other = {self.request: server, server: self.request}
+                while not cut.is_set():
+                    for end in select.select(list(other), [], [], 0.1)[0]:
+                        if not (data := end.recv(65536)):
+                            return
+                        other[end].sendall(data)
+
+    with socketserver.ThreadingTCPServer(("127.0.0.1", 0), Relay) as relay:
+        threading.Thread(target=relay.serve_forever, daemon=True).start()
+        try:
+            yield url.replace(str(server_port), str(relay.server_address[1]))
+        finally:
+            cut.set()
+            relay.shutdown()
