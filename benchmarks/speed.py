@@ -10,18 +10,14 @@ import argparse
 import json
 import sys
 import tempfile
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from works import MODEL, WORKS
+from works import MODEL, WORKS, steps
 
-from tuneyard.cli.rows import recipe_for_file
 from tuneyard.cli.terminal import print_table, quiet_libraries
-from tuneyard.data.rows import Row, parse_rows
 from tuneyard.errors import UserError
-from tuneyard.methods import row_format
-from tuneyard.methods.data_key import data_files
+from tuneyard.recipes import load_recipe
 from tuneyard.recipes.loading import build_recipe, dump_recipe, recipe_class
 
 Values = dict[str, Any]
@@ -29,8 +25,9 @@ PUBLIC_DATA = Path(__file__).parents[2] / "shared" / "data"
 GENERATION = "generation"
 # The settings that reach the stock script too, or that it does not need.
 _SETTINGS = (
-    *("data.", "compute.", "seed", "model.name", "model.dtype", "lora.enabled", "lora.r", "lora.alpha"),
+    *("data.", "seed", "model.name", "model.dtype", "lora.enabled", "lora.r", "lora.alpha"),
     *("train.batch_size", "train.max_steps", "train.learning_rate", "train.shuffle_by"),
+    *("compute.micro_batch_tokens", "compute.activation_checkpointing", "compute.share_prefixes"),
 )
 _SIDES = {"tuneyard": "Tuneyard", "best": "stock, best", "default": "stock, default"}
 
@@ -46,17 +43,24 @@ def write_recipe(values: Values, overrides: list[str], folder: Path) -> Path:
 
 
 def own_file(file: str, method: str, overrides: list[str]) -> Values:
-    """Up to four steps of eight rows, as far as the file goes."""
-    recipe = recipe_for_file(method, file, overrides)
-    rows = parse_rows(data_files(recipe)["train"], row_format(method), recipe.data)
-    count = sum(isinstance(row, Row) for _, row in islice(rows, 32))
-    size = max(1, min(8, count // 2))
-    values = {
-        "method": method,
-        "data": {"train": file},
-        "train": {"batch_size": size, "max_steps": max(1, count // size)},
-    }
-    return values | ({"model": {"name": "from-scratch"}} if method == "mlm" else {})
+    """Steps of up to eight rows, as far as the rows that are kept go."""
+    from race import TUNEYARD, timed
+
+    values: Values = {"method": method, "data": {"train": file}, "train": {}}
+    values |= {"model": {"name": "from-scratch"}} if method == "mlm" else {}
+    # In a folder of its own, so that the timed command finds nothing prepared.
+    with tempfile.TemporaryDirectory() as scratch:
+        recipe = write_recipe(values, overrides, Path(scratch))
+        count, asked = timed(*TUNEYARD, "check", recipe, "--json")["rows"]["train"], load_recipe(recipe).train
+    size = asked.batch_size if "train.batch_size" in map(_key, overrides) else max(1, min(8, count // 2))
+    if (asked.max_steps or 1) * size > count:
+        raise UserError(f"{file} has {count} usable rows, too few for that. Lower train.max_steps or train.batch_size.")
+    most = 200 if method == "mlm" else steps(4)
+    return values | {"train": {"batch_size": size, "max_steps": min(count // size, most)}}
+
+
+def _key(override: str) -> str:
+    return override.partition("=")[0]
 
 
 def measure(name: str, arguments: argparse.Namespace, overrides: list[str]) -> Values:

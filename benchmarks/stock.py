@@ -89,12 +89,14 @@ def train(job: Values, rows: list[Values], batch_size: int, variant: Values) -> 
             args = TrainingArguments(**settings, remove_unused_columns=False)
             trainer = Trainer(model, args, padded, dataset, compute_loss_func=masked_loss)
         else:
-            model = AutoModelForCausalLM.from_pretrained(job["model"], dtype=dtype)
+            model = AutoModelForCausalLM.from_pretrained(job["model"], dtype=dtype if job["lora"] else torch.float32)
             lora = job["lora"] and LoraConfig(**job["lora"], target_modules="all-linear", task_type="CAUSAL_LM")
             kind, config = (TokenDPOTrainer, DPOConfig) if job["method"] == "dpo" else (SFTTrainer, SFTConfig)
             trainer = kind(model, args=config(**settings, max_length=None), train_dataset=dataset, peft_config=lora)
         trainer.remove_callback(transformers.PrinterCallback)
         trainer.add_callback(watch)
+        with torch.no_grad():  # Tuneyard's probes, too, load the weights and kernels before its clock starts
+            trainer.model(input_ids=torch.ones(3, 12, dtype=torch.long, device=trainer.model.device))
         trainer.train()
         trainer.save_model()
     # Not getrusage, whose peak a process inherits from its parent.
@@ -108,7 +110,7 @@ def train(job: Values, rows: list[Values], batch_size: int, variant: Values) -> 
 
 
 def search(job: Values) -> Values:
-    """Doubles the micro-batch until that is slower, then tries the other switches at the best size."""
+    """Changes the micro-batch until that is slower, then tries the other switches at the best size."""
     count = job["search_rows"]
     stride = len(job["rows"]) // count
     rows, batch_size = job["rows"][stride // 2 :: stride][:count], min(job["batch_size"], count)
@@ -129,7 +131,7 @@ def search(job: Values) -> Values:
 
     plain = {"activation_checkpointing": False}
     train(job, [min(rows, key=lambda row: len(str(row)))], 1, plain)  # warms up
-    sizes = [size for size in (1, 2, 4, 8, 16, 32, 64) if batch_size % size == 0]
+    sizes = [size for size in range(1, batch_size + 1) if batch_size % size == 0]
     # Small rows, or a GPU, want large micro-batches: there the search starts from the largest.
     for size in reversed(sizes) if ON_GPU or job["method"] == "mlm" else sizes:
         if attempt(plain | {"per_device_train_batch_size": size}) > 1.05 * (best()[0] if tried else float("inf")):

@@ -7,10 +7,17 @@ from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
+from tuneyard.models.devices import current_device
+
 Values = dict[str, Any]
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _WORDS = """the my a your card parcel order refund account price week still again never late wrong new old small blue
 arrived charged missing changed broken asked said want need can please help why when where and but so to for"""
+
+
+def steps(on_cpu: int, on_gpu: int = 40) -> int:
+    """On a GPU, a few steps would be mostly warm-up."""
+    return on_cpu if current_device().type == "cpu" else on_gpu
 
 
 def _text(rng: random.Random, fewest: int, most: int) -> str:
@@ -25,7 +32,7 @@ def _made(folder: Path, count: int, rows: Callable[[random.Random], list[Values]
     return str(folder / "made.jsonl")
 
 
-def _pairs(folder: Path, prompt: tuple[int, int], answer: tuple[int, int], count: int = 400) -> str:
+def _pairs(folder: Path, prompt: tuple[int, int], answer: tuple[int, int], count: int = 700) -> str:
     return _made(folder, count, lambda rng: [{"prompt": _text(rng, *prompt), "completion": _text(rng, *answer)}])
 
 
@@ -37,7 +44,7 @@ def labels(public: Path, folder: Path) -> Values:
         names = [_text(random.Random(number), 2, 4).replace(" ", "_") for number in range(77)]
         data = {"train": _pairs(folder, (5, 25), (3, 7))}
     data["system_prompt"] = f"Classify the customer's message. Answer with one of these labels: {', '.join(names)}"
-    return {"data": data | {"max_rows": 2000}, "train": {"batch_size": 16, "max_steps": 2}}
+    return {"data": data | {"max_rows": 2000}, "train": {"batch_size": 16, "max_steps": steps(2)}}
 
 
 def dialogues(public: Path, folder: Path) -> Values:
@@ -46,7 +53,7 @@ def dialogues(public: Path, folder: Path) -> Values:
         said = [{"role": role, "content": _text(rng, 8, 25)} for role in roles]
         return [{"prompt": said[:at], "completion": said[at]["content"]} for at in range(1, len(said), 2)]
 
-    train = {"batch_size": 16, "max_steps": 2, "shuffle_by": "group"}
+    train = {"batch_size": 16, "max_steps": steps(2), "shuffle_by": "group"}
     return {"data": {"train": _made(folder, 100, turns)}, "train": train}
 
 
@@ -54,18 +61,18 @@ def tools(public: Path, folder: Path) -> Values:
     data = {"train": str(public / "drone_training.jsonl"), "chat_template": "chatml"}
     if not Path(data["train"]).is_file():
         data = {"train": _pairs(folder, (5, 20), (15, 30)), "system_prompt": _text(random.Random(0), 1000, 1000)}
-    return {"data": data, "train": {"batch_size": 8, "max_steps": 2}}
+    return {"data": data, "train": {"batch_size": 8, "max_steps": steps(2, 12)}}
 
 
 def unshared(public: Path, folder: Path) -> Values:
     file = public / "gsm8k_train.jsonl"
     rows = str(file) if file.is_file() else _pairs(folder, (30, 90), (50, 170))
-    return {"data": {"train": rows}, "train": {"batch_size": 8, "max_steps": 4}}
+    return {"data": {"train": rows}, "train": {"batch_size": 8, "max_steps": steps(4)}}
 
 
 def long_rows(public: Path, folder: Path) -> Values:
-    rows = _made(folder, 8, lambda rng: [{"text": _text(rng, 5000, 5000)}])
-    return {"data": {"train": rows, "max_length": 4096}, "train": {"batch_size": 1, "max_steps": 2}}
+    rows = _made(folder, 40, lambda rng: [{"text": _text(rng, 5000, 5000)}])
+    return {"data": {"train": rows, "max_length": 4096}, "train": {"batch_size": 1, "max_steps": steps(2)}}
 
 
 def dpo(public: Path, folder: Path) -> Values:
@@ -74,7 +81,7 @@ def dpo(public: Path, folder: Path) -> Values:
 
     file = public / "dpo_en_demo.json"
     data = {"train": str(file) if file.is_file() else _made(folder, 200, pair), "max_length": 1024}
-    return {"method": "dpo", "data": data, "train": {"batch_size": 4, "max_steps": 2, "learning_rate": 1e-4}}
+    return {"method": "dpo", "data": data, "train": {"batch_size": 4, "max_steps": steps(2), "learning_rate": 1e-4}}
 
 
 def mlm(public: Path, folder: Path) -> Values:
