@@ -2,6 +2,8 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
 INSTALLED := $(VENV)/.installed
+# Many containers set it, and every process would then compile the libraries anew.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: install demo test lint bench
 
@@ -9,9 +11,11 @@ install: $(INSTALLED)
 
 $(INSTALLED): pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet --upgrade pip
 	$(BIN)/python -m pip install --quiet --no-compile --editable ".[dev]"
-	@# On every core, where pip takes one. Some packages ship files for a newer Python, which do not compile.
-	$(BIN)/python -m compileall -qq -j 0 -x "/tests?/" $(VENV)/lib || true
+	@# Importing compiles only the files that are used, on two cores where pip takes one.
+	$(BIN)/python -c "import tuneyard.flows, prefect.server.api.server" & \
+	$(BIN)/python -c "import tuneyard.methods.sft.method, tuneyard.methods.steps.train"; wait
 	touch $@
 
 demo: $(INSTALLED)
