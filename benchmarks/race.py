@@ -54,6 +54,8 @@ def race(recipe_file: Path, with_defaults: bool = True) -> Values:
     training = run.finished_training()
     with run.metrics.open(encoding="utf-8") as metrics:
         loss = float(list(csv.DictReader(metrics))[-1]["loss"])
+    searched = timed(*STOCK, file, json.dumps(search["variant"]))
+    default = timed(*STOCK, file, "default", may_fail=True) if with_defaults else {}  # it may not fit in memory
     return {
         "hardware": training.hardware,
         "steps": training.steps,
@@ -64,9 +66,9 @@ def race(recipe_file: Path, with_defaults: bool = True) -> Values:
         "tuneyard": {name: ours[name] for name in ("train_seconds", "command_seconds")}
         | {"peak_memory_bytes": training.peak_memory_bytes, "loss": loss},
         "search": search.get("tried", []),
-        "best": timed(*STOCK, file, json.dumps(search["variant"])),
-        # They may not fit in memory.
-        "default": timed(*STOCK, file, "default", may_fail=True) if with_defaults else {},
+        # The search sees only a sample of the rows, so the defaults can still beat what it chose.
+        "best": min(filter(None, (searched, default)), key=lambda side: side["train_seconds"]),
+        "default": default,
     }
 
 

@@ -128,6 +128,8 @@ def main() -> None:
         parser.error(f"there is no work {unknown.pop()}. Choose from {', '.join(names)}")
     if unfit := [override for override in overrides if not override.startswith(_SETTINGS)]:
         parser.error(f"{unfit[0]} would not reach the stock script. These do: {', '.join(_SETTINGS)}")
+    if arguments.out and not arguments.out.parent.is_dir():
+        parser.error(f"there is no folder {arguments.out.parent} for --out. Make it first.")
     quiet_libraries()
     differing = []
     for name in [*chosen, *filter(None, [arguments.data])] or names:

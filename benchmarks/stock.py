@@ -110,7 +110,7 @@ def train(job: Values, rows: list[Values], batch_size: int, variant: Values) -> 
 
 
 def search(job: Values) -> Values:
-    """Changes the micro-batch until that is slower, then tries the other switches at the best size."""
+    """Changes the micro-batch until two sizes in a row are slower, then tries the other switches at the best size."""
     count = job["search_rows"]
     stride = len(job["rows"]) // count
     rows, batch_size = job["rows"][stride // 2 :: stride][:count], min(job["batch_size"], count)
@@ -133,8 +133,11 @@ def search(job: Values) -> Values:
     train(job, [min(rows, key=lambda row: len(str(row)))], 1, plain)  # warms up
     sizes = [size for size in range(1, batch_size + 1) if batch_size % size == 0]
     # Small rows, or a GPU, want large micro-batches: there the search starts from the largest.
+    slower = 0
     for size in reversed(sizes) if ON_GPU or job["method"] == "mlm" else sizes:
-        if attempt(plain | {"per_device_train_batch_size": size}) > 1.05 * (best()[0] if tried else float("inf")):
+        seconds = attempt(plain | {"per_device_train_batch_size": size})
+        slower = slower + 1 if tried and seconds > best()[0] else 0
+        if slower == 2:
             break
     if job["method"] == "dpo":
         attempt(best()[1] | {"precompute_ref_log_probs": True})
