@@ -44,16 +44,23 @@ def timed(*command: object, may_fail: bool = False) -> Values:
     return json.loads(done.stdout[done.stdout.index("{") :]) | {"command_seconds": time.monotonic() - began}
 
 
+def say(progress: str) -> None:
+    print(time.strftime("%H:%M:%S"), progress, file=sys.stderr, flush=True)
+
+
 def race(recipe_file: Path, with_defaults: bool = True) -> Values:
+    say("Tuneyard is running.")
     ours = timed(*TUNEYARD, "run", recipe_file, "--json")
     run = Run(Path(ours["run_dir"]))
     job, file = stock_job(run), recipe_file.with_name("job.json")
     file.write_text(json.dumps(job), encoding="utf-8")
     one_row = job["batch_size"] == 1 and current_device().type == "cpu"
+    say("Looking for the stock script's best settings.")
     search = {"variant": {"activation_checkpointing": False}} if one_row else timed(*STOCK, file, "search")
     training = run.finished_training()
     with run.metrics.open(encoding="utf-8") as metrics:
         loss = float(list(csv.DictReader(metrics))[-1]["loss"])
+    say("The stock script is running.")
     searched = timed(*STOCK, file, json.dumps(search["variant"]))
     default = timed(*STOCK, file, "default", may_fail=True) if with_defaults else {}  # it may not fit in memory
     return {

@@ -3,13 +3,17 @@
     python benchmarks/speed.py [WORK ...]            # by default, all of them
     python benchmarks/speed.py --data FILE [--method sft|dpo|mlm] [key=value ...]
 
+Name your columns with data.columns.prompt=NAME data.columns.completion=NAME. A work takes minutes.
 It fails if the final losses differ. Run it on an idle machine.
 """
 
 import argparse
 import json
+import signal
 import sys
 import tempfile
+from difflib import get_close_matches
+from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +29,7 @@ PUBLIC_DATA = Path(__file__).parents[2] / "shared" / "data"
 GENERATION = "generation"
 # The settings that reach the stock script too, or that it does not need.
 _SETTINGS = (
-    *("data.", "seed", "model.name", "model.dtype", "lora.enabled", "lora.r", "lora.alpha"),
+    *("data.*", "seed", "model.name", "model.dtype", "lora.enabled", "lora.r", "lora.alpha"),
     *("train.batch_size", "train.max_steps", "train.learning_rate", "train.shuffle_by"),
     *("compute.micro_batch_tokens", "compute.activation_checkpointing", "compute.share_prefixes"),
 )
@@ -53,8 +57,11 @@ def own_file(file: str, method: str, overrides: list[str]) -> Values:
         recipe = write_recipe(values, overrides, Path(scratch))
         count, asked = timed(*TUNEYARD, "check", recipe, "--json")["rows"]["train"], load_recipe(recipe).train
     size = asked.batch_size if "train.batch_size" in map(_key, overrides) else max(1, min(8, count // 2))
-    if (asked.max_steps or 1) * size > count:
-        raise UserError(f"{file} has {count} usable rows, too few for that. Lower train.max_steps or train.batch_size.")
+    if (needed := (asked.max_steps or 1) * size) > count:
+        raise UserError(
+            f"{file} has {count} usable rows, and {needed // size} steps of {size} need {needed}. "
+            "Lower train.max_steps or train.batch_size."
+        )
     most = 200 if method == "mlm" else steps(4)
     return values | {"train": {"batch_size": size, "max_steps": min(count // size, most)}}
 
@@ -65,8 +72,9 @@ def _key(override: str) -> str:
 
 def measure(name: str, arguments: argparse.Namespace, overrides: list[str]) -> Values:
     from generation import race_generation
-    from race import race
+    from race import race, say
 
+    say(f"Starting {name}.")
     with tempfile.TemporaryDirectory() as scratch:
         if name == arguments.data:
             values = own_file(name, arguments.method, overrides)
@@ -91,7 +99,7 @@ def show(name: str, result: Values) -> None:
         print(f"{result['same_answers']} of {result['rows']} answers the same", flush=True)
         return
     ratio = result["best"]["train_seconds"] / result["tuneyard"]["train_seconds"]
-    print(f"\n{name}: {ratio:.2f}× on {result['steps']} steps of {result['batch_size']} rows ({result['hardware']})")
+    print(f"\n{name}: training is {ratio:.2f}× as fast, on {result['steps']} steps of {result['batch_size']} rows")
     rows = [
         [
             label,
@@ -105,9 +113,11 @@ def show(name: str, result: Values) -> None:
         if (side := result[key])
     ]
     print_table(["", "training", "command", "memory", "final loss", ""], rows)
+    if result["tuneyard"]["train_seconds"] < 5:
+        print("Timings this short are mostly warm-up and noise. More steps give a ratio to rely on.")
     print(
         f"Tuneyard computed {result['computed_tokens']:,} of {result['tokens']:,} tokens, at "
-        f"{result['product_share']:.0%} of the machine's matrix-product rate.",
+        f"{result['product_share']:.0%} of the machine's matrix-product rate ({result['hardware']}).",
         flush=True,
     )
 
@@ -126,11 +136,16 @@ def main() -> None:
     chosen = [word for word in arguments.words if word not in overrides]
     if unknown := set(chosen) - set(names):
         parser.error(f"there is no work {unknown.pop()}. Choose from {', '.join(names)}")
-    if unfit := [override for override in overrides if not override.startswith(_SETTINGS)]:
-        parser.error(f"{unfit[0]} would not reach the stock script. These do: {', '.join(_SETTINGS)}")
+    for key in map(_key, overrides):
+        if not any(fnmatch(key, setting) for setting in _SETTINGS):
+            meant = get_close_matches(key, _SETTINGS, n=1, cutoff=0.85)
+            mend = f"Did you mean {meant[0]}?" if meant else f"These are: {', '.join(_SETTINGS)}"
+            parser.error(f"{key} is not a setting that both sides take. {mend}")
     if arguments.out and not arguments.out.parent.is_dir():
         parser.error(f"there is no folder {arguments.out.parent} for --out. Make it first.")
     quiet_libraries()
+    # As an exception, so that the side that is running is ended and the scratch folder removed.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     differing = []
     for name in [*chosen, *filter(None, [arguments.data])] or names:
         try:
