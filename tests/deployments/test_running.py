@@ -97,7 +97,7 @@ def test_a_bad_recipe_fails_at_once_with_the_plain_message(colours, client):
 
 
 def test_a_schedule_fires_and_finds_nothing_new_to_train_on(colours, client, project, tuneyard, inline_steps):
-    settings = ["name=nightly", "train.max_steps=2", "evaluate.metrics=[]"]
+    settings = ["name=scheduled", "train.max_steps=2", "evaluate.metrics=[]"]
     retrain_flow(load_recipe(project / "colours.yaml", settings).model_dump())
     # A sixth field gives the second. The server looks for new schedules every five.
     soon = datetime.now(UTC) + timedelta(seconds=15)
@@ -105,7 +105,7 @@ def test_a_schedule_fires_and_finds_nothing_new_to_train_on(colours, client, pro
     outcome = tuneyard("deploy", project / "colours.yaml", *settings, "--pool", colours.work_pool_name, "--cron", cron)
     assert outcome.code == 0, outcome.err
 
-    nightly = client.read_deployment_by_name("tuneyard-retrain/nightly")
-    [run] = eventually(lambda: [run for run in runs_of(client, nightly) if run.state.is_final()])
+    scheduled = client.read_deployment_by_name("tuneyard-retrain/scheduled")
+    [run] = eventually(lambda: [run for run in runs_of(client, scheduled) if run.state.is_final()])
     assert (run.state_name, run.auto_scheduled) == ("Completed", True), run.state.message
-    assert len(list(project.glob("runs/nightly/*/result.json"))) == 1
+    assert len(list(project.glob("runs/scheduled/*/result.json"))) == 1
