@@ -73,6 +73,7 @@ def race(recipe_file: Path, with_defaults: bool = True) -> Values:
         "tuneyard": {name: ours[name] for name in ("train_seconds", "command_seconds")}
         | {"peak_memory_bytes": training.peak_memory_bytes, "loss": loss},
         "search": search.get("tried", []),
+        "searched": searched,
         # The search sees only a sample of the rows, so the defaults can still beat what it chose.
         "best": min(filter(None, (searched, default)), key=lambda side: side["train_seconds"]),
         "default": default,

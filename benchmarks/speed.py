@@ -12,7 +12,6 @@ import json
 import signal
 import sys
 import tempfile
-from difflib import get_close_matches
 from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
@@ -23,6 +22,7 @@ from tuneyard.cli.terminal import print_table, quiet_libraries
 from tuneyard.errors import UserError
 from tuneyard.recipes import load_recipe
 from tuneyard.recipes.loading import build_recipe, dump_recipe, recipe_class
+from tuneyard.recipes.mistakes import nearest
 
 Values = dict[str, Any]
 PUBLIC_DATA = Path(__file__).parents[2] / "shared" / "data"
@@ -57,9 +57,10 @@ def own_file(file: str, method: str, overrides: list[str]) -> Values:
         recipe = write_recipe(values, overrides, Path(scratch))
         count, asked = timed(*TUNEYARD, "check", recipe, "--json")["rows"]["train"], load_recipe(recipe).train
     size = asked.batch_size if "train.batch_size" in map(_key, overrides) else max(1, min(8, count // 2))
-    if (needed := (asked.max_steps or 1) * size) > count:
+    wanted = asked.max_steps or 1
+    if wanted * size > count:
         raise UserError(
-            f"{file} has {count} usable rows, and {needed // size} steps of {size} need {needed}. "
+            f"{file} has {count} usable rows, and {wanted} steps of {size} need {wanted * size}. "
             "Lower train.max_steps or train.batch_size."
         )
     most = 200 if method == "mlm" else steps(4)
@@ -88,7 +89,7 @@ def agrees(result: Values) -> bool:
     if "same_answers" in result:
         return result["same_answers"] == result["rows"] or result["dtype"] != "float32"
     tolerance = 1e-3 if "CPU" in result["hardware"] else 5e-2
-    losses = [result[side]["loss"] for side in _SIDES if result[side]]
+    losses = [result[side]["loss"] for side in ("tuneyard", "searched", "default") if result[side]]
     return max(losses) - min(losses) <= tolerance * max(losses)
 
 
@@ -138,9 +139,8 @@ def main() -> None:
         parser.error(f"there is no work {unknown.pop()}. Choose from {', '.join(names)}")
     for key in map(_key, overrides):
         if not any(fnmatch(key, setting) for setting in _SETTINGS):
-            meant = get_close_matches(key, _SETTINGS, n=1, cutoff=0.85)
-            mend = f"Did you mean {meant[0]}?" if meant else f"These are: {', '.join(_SETTINGS)}"
-            parser.error(f"{key} is not a setting that both sides take. {mend}")
+            mend = nearest(key, _SETTINGS, cutoff=0.85) or f" These are: {', '.join(_SETTINGS)}"
+            parser.error(f"{key} is not a setting that both sides take.{mend}")
     if arguments.out and not arguments.out.parent.is_dir():
         parser.error(f"there is no folder {arguments.out.parent} for --out. Make it first.")
     quiet_libraries()

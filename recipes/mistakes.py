@@ -50,10 +50,10 @@ _OUR_NAMES = {
 FAMILIAR_KEYS = {theirs: ours for ours, names in _OUR_NAMES.items() for theirs in names.split()}
 
 
-def nearest(word: str, choices: Iterable[str]) -> str:
+def nearest(word: str, choices: Iterable[str], cutoff: float = 0.6) -> str:
     """The sentence that suggests the choice closest to `word`, or nothing."""
     spelt = {choice.lower(): choice for choice in choices}
-    matches = get_close_matches(word.lower(), spelt, n=1)
+    matches = get_close_matches(word.lower(), spelt, n=1, cutoff=cutoff)
     return f" Did you mean {spelt[matches[0]]}?" if matches else ""
 
 
