@@ -2,22 +2,19 @@
 
 import logging
 import re
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, BitsAndBytesConfig, GenerationConfig
+from transformers import AutoConfig, BitsAndBytesConfig, GenerationConfig
 
-from ..data.chat.template import ChatTemplate, tokenizer_of
 from ..errors import UserError, is_out_of_memory
-from ..patches import import_bitsandbytes, keep_stop_tokens, keep_trainable_layout
+from ..patches import import_bitsandbytes, keep_trainable_layout
 from ..recipes import Recipe
 from ..recipes.user_code import import_object
 from .devices import compute_dtype, current_device
 from .tokenizers import cannot_load
-from .vocabulary import grow_embeddings
 
 logger = logging.getLogger(__name__)
 
@@ -144,25 +141,3 @@ def _quantization_config(loading: Loading) -> BitsAndBytesConfig:
         bnb_4bit_compute_dtype=loading.dtype,
         llm_int8_skip_modules=skipped,
     )
-
-
-def load_causal_lm(loading: Loading, recipe: Recipe, tokenizer: Any) -> Any:
-    model = load_pretrained(loading.model_class(AutoModelForCausalLM), loading)
-    fit_to_tokenizer(model, tokenizer)
-    return model
-
-
-def fit_to_tokenizer(model: Any, processor: Any) -> None:
-    """Give a generating model a row for each token, and have it stop on the tokens that end a turn."""
-    tokenizer = tokenizer_of(processor)
-    grow_embeddings(model, len(tokenizer))
-    generation = model.generation_config = model.generation_config or GenerationConfig()
-    known = generation.eos_token_id if isinstance(generation.eos_token_id, list) else [generation.eos_token_id]
-    stops = [tokenizer.eos_token_id, *known]
-    if processor.chat_template:
-        # A model that is trained on plain text alone may come with a template that we cannot use.
-        with suppress(UserError):
-            stops = tokenizer.convert_tokens_to_ids(ChatTemplate(processor).stop_tokens) + stops
-    generation.eos_token_id = [token for token in dict.fromkeys(stops) if token is not None]
-    generation.pad_token_id = tokenizer.pad_token_id
-    keep_stop_tokens(generation)

@@ -6,7 +6,7 @@ from typing import Any
 from ...data.columns import Columns
 from ...errors import UnusableRow
 from ...models.adapters import train_on_text
-from ...models.loading import load_causal_lm
+from ...models.causal_lm import load_causal_lm
 from ...recipes import DPORecipe
 from .. import Method, Prediction, Request
 from ..chat.prediction import PLAIN_TEXT, predict_text

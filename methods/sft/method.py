@@ -1,7 +1,7 @@
 """Chat SFT, as the pipeline sees it."""
 
 from ...models.adapters import train_on_text
-from ...models.loading import load_causal_lm
+from ...models.causal_lm import load_causal_lm
 from .. import Method
 from ..chat.prediction import predict_text
 from ..chat.scores import warn_of_endless_answers

@@ -9,7 +9,8 @@ from transformers import AutoModelForImageTextToText
 
 from ...errors import UserError
 from ...models.adapters import add_adapter, without_adapter
-from ...models.loading import META, Loading, fit_to_tokenizer, load_pretrained
+from ...models.causal_lm import fit_to_tokenizer
+from ...models.loading import META, Loading, load_pretrained
 from ...recipes import VLMRecipe
 
 
