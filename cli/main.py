@@ -152,6 +152,9 @@ def _check(parser: argparse.ArgumentParser) -> None:
     _recipe_and_overrides(parser)
     parser.add_argument("--show", type=_count, default=2, metavar="N", help="show the first N kept rows (default: 2)")
     parser.add_argument("--time", action="store_true", help="load the model and time a few steps, to predict the rest")
+    parser.add_argument(
+        "--gpu", metavar="GPU", help="plan for GPUs that are not here, such as H100, 8xA100-40GB or 2x24GB"
+    )
     _json(parser)
 
 
