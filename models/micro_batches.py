@@ -1,6 +1,7 @@
 """Cuts rows into micro-batches by a budget of tokens: along the trie with prefix sharing, by length without."""
 
 import math
+from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
@@ -32,18 +33,43 @@ class BatchItem:
         return max(map(len, self.sequences))
 
 
-def cut(items: Sequence[BatchItem], budget: int, shareable: Callable[[int], bool]) -> list[list[BatchItem]]:
-    """`shareable` tells whether a row of a given length goes through the trie. An item past the budget runs alone."""
-    shared = [item for item in items if shareable(item.length)]
+Batches = list[list[BatchItem]]
+
+
+def cut(items: Sequence[BatchItem], budget: int, shareable: Callable[[int], bool], ranks: int = 1) -> Batches:
+    """`shareable` tells whether a row of a given length goes through the trie. An item past the budget runs alone.
+
+    Rank r takes every `ranks`-th micro-batch from the r-th. Some are empty if there are too few items.
+    """
+    shared = _TrieOrder([item for item in items if shareable(item.length)])
     padded = [item for item in items if not shareable(item.length)]
-    # Where there is room for large micro-batches, as on a GPU, another pass costs as much as many tokens.
-    groups = of_like_length([list(map(len, item.sequences)) for item in padded], max(64, budget // 32), budget)
-    return _along_the_trie(shared, budget) + [[padded[index] for index in group] for group in groups]
+    lengths = [list(map(len, item.sequences)) for item in padded]
+
+    def within(tokens: int) -> Batches:
+        # Where there is room for large micro-batches, as on a GPU, another pass costs as much as many tokens.
+        groups = of_like_length(lengths, max(64, budget // 32), tokens)
+        return shared.cut(tokens, ranks == 1) + [[padded[index] for index in group] for group in groups]
+
+    return _evenly(within, budget, ranks)
 
 
-def cut_packed(items: Sequence[BatchItem], budget: int) -> list[list[BatchItem]]:
+def cut_packed(items: Sequence[BatchItem], budget: int, ranks: int = 1) -> Batches:
     """For a model that runs its rows end to end."""
-    batches: list[list[BatchItem]] = []
+    return _evenly(lambda tokens: _packed(items, tokens), budget, ranks)
+
+
+def _evenly(within: Callable[[int], Batches], budget: int, ranks: int) -> Batches:
+    """Ranks wait for the slowest, so take the smallest budget that needs no more passes than the full one."""
+    batches = within(budget)
+    if ranks == 1:
+        return batches
+    places = math.ceil(len(batches) / ranks) * ranks
+    smallest = bisect_left(range(budget), True, lo=1, key=lambda tokens: len(within(tokens)) <= places)
+    return for_ranks(within(smallest), ranks)
+
+
+def _packed(items: Sequence[BatchItem], budget: int) -> Batches:
+    batches: Batches = []
     tokens = 0
     for item in sorted(items, key=lambda item: -item.length):
         tokens += item.length
@@ -61,7 +87,7 @@ def unshared_tokens(batch: Sequence[BatchItem], packed: bool) -> int:
     return sum(lengths) if packed else len(lengths) * max(lengths)
 
 
-def for_ranks(batches: list[list[BatchItem]], ranks: int) -> list[list[BatchItem]]:
+def for_ranks(batches: Batches, ranks: int) -> Batches:
     """Split the largest micro-batches until every rank has equally many. Those that are left over stay empty."""
     batches = list(batches)
     while len(batches) % ranks:
@@ -75,22 +101,28 @@ def for_ranks(batches: list[list[BatchItem]], ranks: int) -> list[list[BatchItem
     return batches
 
 
-def _along_the_trie(items: list[BatchItem], budget: int) -> list[list[BatchItem]]:
-    items = sorted(items, key=lambda item: sort_key(item.sequences[0]))
-    sizes = [count_nodes(item.sequences) for item in items]
-    overlaps = [0, *(common_length(first.sequences[0], second.sequences[0]) for first, second in pairwise(items))]
-    batches: list[list[BatchItem]] = []
-    start = 0
-    while start < len(items):
-        end, nodes = start + 1, sizes[start]
-        while end < len(items) and nodes + sizes[end] - overlaps[end] <= budget:
-            nodes, end = nodes + sizes[end] - overlaps[end], end + 1
-        if end < len(items):
-            # A cut repeats the prefix that it passes through, so cut where that is short, if the batch stays half full.
-            end = min(range(end, (start + end) // 2, -1), key=lambda at: overlaps[at] // 32)
-        batches.append(items[start:end])
-        start = end
-    return batches
+class _TrieOrder:
+    """Items in the order of their trie, in which those that share a prefix are neighbours."""
+
+    def __init__(self, items: list[BatchItem]) -> None:
+        self._items = sorted(items, key=lambda item: sort_key(item.sequences[0]))
+        self._sizes = [count_nodes(item.sequences) for item in self._items]
+        self._overlaps = [0, *(common_length(a.sequences[0], b.sequences[0]) for a, b in pairwise(self._items))]
+
+    def cut(self, budget: int, at_short_prefixes: bool) -> Batches:
+        items, sizes, overlaps = self._items, self._sizes, self._overlaps
+        batches: Batches = []
+        start = 0
+        while start < len(items):
+            end, nodes = start + 1, sizes[start]
+            while end < len(items) and nodes + sizes[end] - overlaps[end] <= budget:
+                nodes, end = nodes + sizes[end] - overlaps[end], end + 1
+            if end < len(items) and at_short_prefixes:
+                # A cut repeats the prefix that it passes through. The batch stays at least half full.
+                end = min(range(end, (start + end) // 2, -1), key=lambda at: overlaps[at] // 32)
+            batches.append(items[start:end])
+            start = end
+        return batches
 
 
 def of_like_length(lengths: Sequence[Sequence[int]], spare: int, budget: float = math.inf) -> list[list[int]]:
