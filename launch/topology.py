@@ -12,6 +12,7 @@ import yaml
 from ..errors import UserError
 from ..recipes import Recipe
 from ..recipes.secrets import step_env
+from .allocation import machines_to_use, pod_address
 from .leases import visible_gpus
 
 logger = logging.getLogger(__name__)
@@ -64,7 +65,7 @@ def topology_of(recipe: Recipe) -> Topology:
     if str(own.get("gpu_ids") or "all") != "all":
         env["CUDA_VISIBLE_DEVICES"] = str(own["gpu_ids"]).strip("[]")
     gpus = visible_gpus({**os.environ, **env})
-    machines = compute.machines or own.get("num_machines", 1)
+    machines = machines_to_use(compute.machines, own.get("num_machines", 1))
     processes = compute.processes if isinstance(compute.processes, int) else None
     if processes is None and "num_processes" in own:
         processes = max(1, own["num_processes"] // own.get("num_machines", 1))
@@ -77,7 +78,8 @@ def topology_of(recipe: Recipe) -> Topology:
         raise UserError("compute.strategy: FSDP needs CUDA GPUs. Set it to ddp.")
     if sharded and (recipe.model.quantization != "none" or not recipe.can_be_sharded):
         raise UserError("compute.strategy: FSDP shards neither quantised weights nor image models. Set it to ddp.")
-    address = (compute.main_address or own.get("main_process_ip") or socket.gethostname()) if machines > 1 else ""
+    named = pod_address() or compute.main_address or own.get("main_process_ip")
+    address = (named or socket.gethostname()) if machines > 1 else ""
     return Topology(env, gpus, processes, machines, address or "127.0.0.1", sharded, own)
 
 

@@ -116,6 +116,22 @@ class MetricsJob(ScoringJob):
     kind: Literal["metrics"] = "metrics"
 
 
+class FitJob(_Job):
+    kind: Literal["fit"] = "fit"
+    start: StartingModel  # its weights need not be here
+    processes: int  # on each machine
+    machines: int
+    sharded: bool  # as asked for
+    out: Path
+
+
+class Fit(Record):
+    """What a FitJob finds."""
+
+    sharded: bool
+    shortage: str | None  # why the model cannot be trained here
+
+
 class ExportJob(_Job):
     kind: Literal["export"] = "export"
     base: ModelSource
@@ -162,6 +178,7 @@ class ComparisonMetricsJob(_Job):
 Job = Annotated[
     PrepareJob
     | SetsJob
+    | FitJob
     | TrainJob
     | EvaluateJob
     | JudgeJob
