@@ -7,6 +7,7 @@ import logging
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import wraps
 from importlib import import_module
 from types import MethodType, SimpleNamespace
 from typing import Any
@@ -32,18 +33,46 @@ def keep_stop_tokens(generation_config: Any) -> None:
 
 
 @contextmanager
-def without_gathering(trainer: Any) -> Iterator[None]:
+def without_gathering(trainer: Any, gather: Callable[[Any], Any] = lambda values: values) -> Iterator[None]:
     """TRL gathers a metric for each row over the ranks, which fails when they hold different numbers of rows."""
     accelerator = trainer.accelerator
-    trainer.accelerator = SimpleNamespace(device=accelerator.device, gather=_same, gather_for_metrics=_same)
+    trainer.accelerator = SimpleNamespace(
+        device=accelerator.device, parallelism_config=None, gather=gather, gather_for_metrics=gather
+    )
     try:
         yield
     finally:
         trainer.accelerator = accelerator
 
 
-def _same(values: Any) -> Any:
-    return values
+@contextmanager
+def every_position_labelled() -> Iterator[None]:
+    """On a GPU, TRL's head looks for the labelled positions, which waits for the device four times a pass."""
+    utils: Any = import_module("trl.trainer.utils")
+    looks, utils._use_triton = utils._use_triton, lambda device: False
+    try:
+        yield
+    finally:
+        utils._use_triton = looks
+
+
+def turn_off_triton_head() -> None:
+    """TRL's head then runs on PyTorch's own operations, as it does where Triton is not installed."""
+    import_module("trl.kernels.chunked_logprob")._TRITON_AVAILABLE = False  # type: ignore[attr-defined]
+
+
+def divert_function(module: Any, name: str, keyword: str, replacement: Callable[..., Any]) -> None:
+    """A call of the module's function that passes `keyword` goes to `replacement`, with the function put first."""
+    stock = getattr(module, name)
+    if getattr(stock, "diverted_by", None) == keyword:
+        return
+
+    @wraps(stock, updated=())
+    def function(*args: Any, **options: Any) -> Any:
+        return replacement(stock, *args, **options) if keyword in options else stock(*args, **options)
+
+    function.diverted_by = keyword  # type: ignore[attr-defined]
+    setattr(module, name, function)
 
 
 def expose_head_bias(head: Any) -> None:
