@@ -13,7 +13,7 @@ from trl.trainer.utils import add_fused_lm_head
 from ..data.chat.tokens import TokenSequence
 from ..models.adapters import without_adapter
 from ..models.micro_batches import cut, pad_sequences, sequence_item
-from ..models.sharing.forward import Sharing, share_prefixes
+from ..models.sharing.forward import LAYOUT, Sharing, share_prefixes
 from ..recipes import Recipe
 from ..store.records import RowScore
 from .scoring import Scoring
@@ -51,7 +51,8 @@ def likelihoods(
     results: dict[int, Likelihood] = {}
     for batch in cut(items, budget, sharing.covers):
         inputs = collate([sequences[item.payload] for item in batch])
-        output = model(**send_to_device(inputs, model.device), fused_lm_head=True)
+        layout = {LAYOUT: sharing.lay_out(inputs)}
+        output = model(**send_to_device(inputs, model.device), **layout, fused_lm_head=True)
         sums = (values.sum(dim=1).tolist() for values in (output.log_probs, output.is_top1, output.label_mask))
         results |= {item.payload: Likelihood(*own) for item, *own in zip(batch, *sums, strict=True)}
         progress(len(results), len(sequences))

@@ -16,7 +16,7 @@ StepRows = list[dict[str, Any]]
 
 @dataclass
 class StepLoader:
-    """The Trainer's data loader. An item is a whole step, the same on every rank; the last may be short."""
+    """An item is a whole step, the same on every rank; the last may be short."""
 
     dataset: Any
     recipe: Recipe

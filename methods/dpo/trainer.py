@@ -14,7 +14,6 @@ from trl import DPOConfig, DPOTrainer
 from ...errors import UserError
 from ...models.micro_batches import BatchItem, pad_sequences
 from ...models.sharing.forward import IGNORED, share_prefixes
-from ...patches import without_gathering
 from ...recipes.dpo import DPORecipe, DPOSettings
 from ...training.arguments import trainer_options
 from ...training.setup import TrainingSetup
@@ -61,10 +60,9 @@ class SharedDPOTrainer(StepTrainer, DPOTrainer):
         reference = torch.from_numpy(self.reference[[item.payload["index"] for item in items]])  # (pairs, 2)
         return batch | {"ref_chosen_logps": reference[:, 0], "ref_rejected_logps": reference[:, 1]}
 
-    def micro_batch_loss(self, model: Any, inputs: dict[str, Any]) -> torch.Tensor:
-        # StepTrainer sums the metrics over the ranks instead.
-        with without_gathering(self):
-            return super().micro_batch_loss(model, inputs)
+    def labelled_rows(self, inputs: dict[str, Any]) -> dict[str, Any]:
+        labels = inputs["input_ids"].masked_fill(inputs["completion_mask"] == 0, IGNORED)
+        return {"input_ids": inputs["input_ids"], "attention_mask": inputs["attention_mask"], "labels": labels}
 
     def _prepare_dataset(self, dataset: Any, *args: Any) -> Any:
         """The rows are tokens already."""

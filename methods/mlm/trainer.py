@@ -55,7 +55,7 @@ class MLMTrainer(StepTrainer):
     def micro_batch_loss(self, model: Any, inputs: dict[str, Any]) -> torch.Tensor:
         logits, labels = self.masked_forward.logits(model, inputs), inputs["labels"][inputs["labels"] != IGNORED]
         count = max(len(labels), 1)
-        self.note("masked_accuracy", int((logits.argmax(dim=-1) == labels).sum()) / count)
+        self.note("masked_accuracy", (logits.argmax(dim=-1) == labels).sum() / count)
         return cross_entropy(logits, labels, reduction="sum") / count
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:

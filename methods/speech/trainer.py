@@ -48,7 +48,7 @@ class SpeechTrainer(StepTrainer):
     def micro_batch_loss(self, model: Any, inputs: dict[str, Any]) -> torch.Tensor:
         output = outputs_of(model, inputs)
         if (losses := output.get("head_losses")) is not None:
-            for name, loss in zip(head_names(len(losses) - 2), losses.tolist(), strict=True):
+            for name, loss in zip(head_names(len(losses) - 2), losses.detach(), strict=True):
                 self.note(f"{name}_loss", loss)
         return output["loss"]
 

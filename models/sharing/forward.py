@@ -7,50 +7,77 @@ of a padded batch. The same question gets the same answer here, from one pass ov
 import functools
 import logging
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import numpy as np
 import torch
 from torch import Tensor
+from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_func
 
 from ...errors import UserError
 from ...patches import attention_of, replace_forward, set_attention
 from ..adapters import without_adapter
 from ..devices import computes_exactly
-from . import tree_attention
+from ..transfer import to_device
+from . import stateful, tree_attention
 from .head import PER_TOKEN, score_labels
-from .tree_attention import Tree, additive_mask, uses_our_attention
-from .trie import build_trie
+from .layout import IGNORED as IGNORED
+from .layout import Layout, TreeLayout, up_to_last_label
+from .long_rope import factors_by_row, longest_short_row
+from .tree_attention import additive_mask, uses_our_attention
 
 logger = logging.getLogger(__name__)
 
-IGNORED = -100
+# The argument by which a caller hands over a layout that it made ahead.
+LAYOUT = "tuneyard_layout"
+_ATTENTION_LAYERS = ("full_attention", "sliding_attention", "chunked_attention", "hybrid")
+_FEED_FORWARD_LAYERS = ("mlp", "moe")
+_PROBE_TOKENS = 12
 
 
 @dataclass
 class Sharing:
     """Whether a model shares prefixes, and how many tokens it has computed."""
 
+    config: Any  # the model's text config
     obstacle: str | None  # why it does not
     max_length: int | None = None  # longer rows take the plain path
     computed_tokens: int = 0
-    last_tree: Tree | None = None
 
     def covers(self, length: int) -> bool:
         return self.obstacle is None and (self.max_length is None or length <= self.max_length)
+
+    def lay_out(self, batch: dict[str, Any]) -> Layout:
+        """For a padded batch with labels. One that is still on the host costs the device nothing, in any thread."""
+        tensors = {name: value for name, value in batch.items() if isinstance(value, Tensor)}
+        ids, labels = tensors.pop("input_ids").cpu().numpy(), tensors.pop("labels").cpu().numpy()[:, 1:]
+        present = tensors.pop("attention_mask").cpu().numpy() if "attention_mask" in tensors else np.ones_like(ids)
+        lengths, padded_on_the_right = present.sum(axis=1), not (present[:, 1:] > present[:, :-1]).any()
+        is_long = (lengths > (longest_short_row(self.config) or np.inf)) & padded_on_the_right
+        if tensors or not (padded_on_the_right and (labels != IGNORED).any() and self.covers(lengths.max())):
+            return Layout(labels, is_long)
+        # An expert-balancing loss counts the tokens after a row's last label too.
+        kept = lengths if hasattr(self.config, "output_router_logits") else up_to_last_label(labels)
+        rows = [row[:length] for row, length in zip(ids, kept, strict=True)]
+        return TreeLayout(rows, labels, is_long, bool(_stateful_types(self.config)))
 
 
 def share_prefixes(model: Any, setting: bool | Literal["auto"] = "auto", obstacle: str | None = None) -> Sharing:
     """Wrap the forward of a model that has TRL's fused head. The head runs on labels only, with sharing or without."""
     model = without_adapter(model)
     config = model.config.get_text_config()
-    sharing = Sharing("compute.share_prefixes is off" if setting is False else obstacle or config_obstacle(config))
+    sharing = Sharing(
+        config, "compute.share_prefixes is off" if setting is False else obstacle or config_obstacle(config)
+    )
     replace_forward(model, _shared_forward(model.forward, type(model).forward, sharing))
     if sharing.obstacle is None:
         attention = attention_of(config)
         if attention == "sdpa":
             set_attention(config, tree_attention.NAME)
+        if _stateful_types(config):
+            stateful.follow_chains(config)
         sharing.obstacle = _probe(model, sharing)
         if sharing.obstacle:
             set_attention(config, attention)
@@ -69,54 +96,67 @@ def describe_sharing(sharing: Sharing) -> str:
 
 
 def config_obstacle(config: Any) -> str | None:
-    layers = set(getattr(config, "layer_types", None) or ())
-    if other := layers - {"full_attention", "sliding_attention", "chunked_attention"}:
-        return f"the model has {', '.join(sorted(other))} layers, which carry state from one token to the next"
-    if hasattr(config, "output_router_logits") and getattr(config, "router_aux_loss_coef", None):
-        return "the model's expert-balancing loss counts every copy of a token"
+    other = set(_layer_types(config)) - {*_ATTENTION_LAYERS, *_FEED_FORWARD_LAYERS} | _stateful_types(config)
+    if other and (unknown := other - stateful.known_layers(config)):
+        return f"the model's {', '.join(sorted(unknown))} layers cannot follow a tree of tokens"
     if attention_of(config) not in ("sdpa", "eager", tree_attention.NAME):
         return f"it needs sdpa or eager attention, and model.attention is {attention_of(config)}"
     return None
 
 
+def _layer_types(config: Any) -> list[str]:
+    return getattr(config, "layer_types", None) or []
+
+
+def _stateful_types(config: Any) -> set[str]:
+    return set(_layer_types(config)) & set(stateful.STATEFUL_LAYERS)
+
+
 def _probe(model: Any, sharing: Sharing) -> str | None:
     """Compare both paths on a small trie, and find out whether the model tells attention about its window."""
-    config = model.config.get_text_config()
-    layers = getattr(config, "layer_types", None)
-    window = getattr(config, "sliding_window", None) if layers is None or "sliding_attention" in layers else None
+    config, layers = sharing.config, _layer_types(sharing.config)
+    window = getattr(config, "sliding_window", None) if not layers or "sliding_attention" in layers else None
     # GPT-Neo's name for a window, and Llama 4's chunks.
     other_limits = [getattr(config, name, None) for name in ("window_size", "attention_chunk_size")]
+    balances = hasattr(config, "output_router_logits") and getattr(config, "router_aux_loss_coef", None)
 
-    rows = torch.randint(10, min(config.vocab_size, 200), (3, 12), generator=torch.Generator().manual_seed(0))
-    rows[1, :6], rows[2, :3] = rows[0, :6], rows[0, :3]
+    # A scan hands its state on only after a whole chunk.
+    stem = stateful.CHUNK if _stateful_types(config) else 0
+    size, random = (3, stem + _PROBE_TOKENS), torch.Generator().manual_seed(0)
+    rows = torch.randint(10, min(config.vocab_size, 200), size, generator=random)
+    rows[1, : stem + 6], rows[2, : stem + 3] = rows[0, : stem + 6], rows[0, : stem + 3]
 
-    def log_probs(length: int) -> Tensor:
-        ids = rows[:, :length].to(model.device)
-        return model(input_ids=ids, labels=ids, fused_lm_head=True).log_probs
+    def run(length: int) -> tuple[Any, Tensor]:
+        batch = {"input_ids": rows[:, :length], "labels": rows[:, :length]}
+        layout, inputs = sharing.lay_out(batch), {name: ids.to(model.device) for name, ids in batch.items()}
+        inputs |= {LAYOUT: layout, "fused_lm_head": True} | ({"output_router_logits": True} if balances else {})
+        return layout, model(**inputs).log_probs[:, -_PROBE_TOKENS:]
 
     was_training = model.training
     model.eval()
     try:
         with torch.no_grad():
-            log_probs(12)
-            seen = sharing.last_tree.windows_seen if sharing.last_tree else []
+            layout, shared = run(size[1])
+            seen = layout.tree.windows_seen
             windowed = layers.count("sliding_attention") if layers else config.num_hidden_layers
             honoured = bool(seen) and seen.count(window) == windowed
             limits = [limit for limit in (None if honoured else window, *other_limits) if limit]
-            length = min([12, *limits])
-            shared = log_probs(length)
+            length = min([size[1], *limits])
+            shared = shared if length == size[1] else run(length)[1]
             sharing.obstacle = "probing"
-            plain = log_probs(length)
+            plain = run(length)[1]
     except torch.OutOfMemoryError:
         raise
     except (RuntimeError, ValueError, TypeError, IndexError, AttributeError) as error:
         logger.debug("The probe failed", exc_info=True)
-        return f"the model does not take a tree of tokens ({type(error).__name__})"
+        first_line = str(error).strip().partition("\n")[0][:200].rstrip(".")
+        return f"a probe with a tree of tokens failed ({type(error).__name__}: {first_line})"
     finally:
         model.train(was_training)
     sharing.max_length = min(limits, default=None)
-    if uses_our_attention(model) and len(seen) != config.num_hidden_layers:
-        return "not every layer of the model is attention that takes a tree of tokens"
+    attending = sum(kind in _ATTENTION_LAYERS for kind in layers) if layers else config.num_hidden_layers
+    if (uses_our_attention(model) and len(seen) != attending) or (layout.chains and not layout.chains.served(layers)):
+        return "a probe found layers of the model that do not take a tree of tokens"
     if not (shared - plain).abs().mean() <= (1e-4 if computes_exactly(model) else 0.1):
         return "a probe gave other log-probabilities with it than without"
     return None
@@ -125,60 +165,57 @@ def _probe(model: Any, sharing: Sharing) -> str | None:
 def _shared_forward(fused_forward: Callable[..., Any], signature: Any, sharing: Sharing) -> Callable[..., Any]:
     @functools.wraps(signature)  # `generate` checks its arguments against the signature
     def forward(model: Any, *args: Any, **inputs: Any) -> Any:
+        layout = inputs.pop(LAYOUT, None)
         if not inputs.get("fused_lm_head"):
             return fused_forward(*args, **inputs)
         inputs = {name: value for name, value in inputs.items() if value is not None}
-        input_ids, labels = inputs["input_ids"], inputs.pop("labels")[:, 1:]  # (rows, length), (rows, length - 1)
-        present = inputs.get("attention_mask", torch.ones_like(input_ids)).bool()
-        labelled = labels != IGNORED
-        only_text = not any(
-            isinstance(value, Tensor) for name, value in inputs.items() if name not in ("input_ids", "attention_mask")
-        )
-        padded_on_the_right = not (present[:, 1:] > present[:, :-1]).any()
-        if only_text and padded_on_the_right and labelled.any() and sharing.covers(int(present.sum(1).max())):
-            tree_inputs, places = _as_tree(model, input_ids, labelled, sharing)
-            inputs |= tree_inputs
-        else:
-            places = torch.arange(input_ids.numel(), device=labels.device).view_as(input_ids)[:, :-1][labelled]
+        layout = layout or sharing.lay_out(inputs)
+        del inputs["labels"]
+        device, copies = inputs["input_ids"].device, inputs.get("attention_mask")
+        if balances := inputs.get("output_router_logits", getattr(sharing.config, "output_router_logits", False)):
+            inputs["output_router_logits"] = True
+        if isinstance(layout, TreeLayout):
+            inputs |= _tree_inputs(model, layout, device)
+            copies = to_device(layout.copies, device) if balances else None
         sharing.computed_tokens += inputs["input_ids"].numel()
-        return _score(model, fused_forward, inputs, places, labels, labelled)
+        places, labels = to_device(layout.places, device), to_device(layout.labels, device)
+        with factors_by_row(model, to_device(layout.is_long, device)) if layout.is_long.any() else nullcontext():
+            output, router_logits = score_labels(model, fused_forward, inputs, places, labels)
+        output = _in_padded_rows(output, layout)
+        return _with_balancing_loss(output, router_logits, copies, sharing.config) if balances else output
 
     return forward
 
 
-def _as_tree(model: Any, input_ids: Tensor, labelled: Tensor, sharing: Sharing) -> tuple[dict[str, Any], Tensor]:
-    """The forward arguments for the rows' trie, and the node that predicts each label."""
-    predicting = [np.flatnonzero(row) for row in labelled.cpu().numpy()]
-    # Nothing after the token that predicts a row's last label can matter.
-    rows = [ids[: at[-1] + 1 if len(at) else 0] for ids, at in zip(input_ids.cpu().numpy(), predicting, strict=True)]
-    trie = build_trie(rows)
-    device, nodes = input_ids.device, np.arange(len(trie.tokens))
-    inputs: dict[str, Any] = {
-        "input_ids": torch.from_numpy(trie.tokens).to(device)[None],
-        "position_ids": torch.from_numpy(trie.depths).to(device)[None],
-    }
+def _tree_inputs(model: Any, layout: TreeLayout, device: torch.device) -> dict[str, Any]:
+    tokens, positions = to_device(layout.tokens, device), to_device(layout.positions, device)
+    inputs: dict[str, Any] = {"input_ids": tokens, "position_ids": positions}
+    nodes = np.arange(tokens.numel())
     if uses_our_attention(model):
         # A 4D mask stops transformers from building its own. This one takes no memory and is never read.
         mask = torch.zeros((), dtype=model.dtype, device=device).expand(1, 1, len(nodes), len(nodes))
-        sharing.last_tree = inputs["tuneyard_tree"] = Tree(trie)
+        inputs["tuneyard_tree"] = layout.tree
     else:
-        mask = additive_mask(trie.visible(nodes, nodes), model.dtype, device)
-    places = np.concatenate([path[at] for path, at in zip(trie.paths, predicting, strict=True)])
-    return inputs | {"attention_mask": mask}, torch.from_numpy(places).to(device)
+        mask = additive_mask(layout.tree.trie.visible(nodes, nodes), model.dtype, device)
+    return inputs | {"attention_mask": mask} | ({stateful.KEYWORD: layout.chains} if layout.chains else {})
 
 
-def _score(
-    model: Any, fused_forward: Callable[..., Any], inputs: dict[str, Any], places: Tensor, labels: Tensor, mask: Tensor
-) -> Any:
-    """Run the head once for each distinct (hidden state, label), and put the results back in the padded rows."""
-    span = int(labels.max()) + 1 if len(places) else 1
-    pairs, spread = torch.unique(places * span + labels[mask], return_inverse=True)
-
-    output = score_labels(model, fused_forward, inputs, pairs // span, pairs % span)
+def _in_padded_rows(output: Any, layout: Layout) -> Any:
+    """Put what the head gave for each distinct pair at every place of the padded rows that has that pair."""
+    mask, pairs = (to_device(values, output.log_probs.device) for values in (layout.labelled, layout.pair_at.ravel()))
+    unlabelled = ~mask
     per_token = {
-        name: values.new_zeros(mask.shape).masked_scatter(mask, values[0].index_select(0, spread))
+        name: values[0].index_select(0, pairs).view_as(mask).masked_fill(unlabelled, 0)
         for name in PER_TOKEN
         if (values := getattr(output, name)) is not None
     }
-    loss = -per_token["log_probs"].sum() / mask.sum().clamp(min=1)
+    loss = per_token["log_probs"].sum() / -max(int(layout.labelled.sum()), 1)
     return replace(output, loss=loss, label_mask=mask, **per_token)
+
+
+def _with_balancing_loss(output: Any, router_logits: tuple[Tensor, ...], copies: Tensor | None, config: Any) -> Any:
+    """transformers weights each token by the attention mask. A node's weight is the number of rows that hold it."""
+    if not router_logits:
+        return replace(output, aux_loss=output.loss.new_zeros(()))
+    balance = load_balancing_loss_func(router_logits, router_logits[0].shape[-1], config.num_experts_per_tok, copies)
+    return replace(output, aux_loss=balance, loss=output.loss + getattr(config, "router_aux_loss_coef", 0.0) * balance)

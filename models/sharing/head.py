@@ -1,16 +1,20 @@
 """The output head, run only on the hidden states that predict a label."""
 
+import logging
 from collections.abc import Callable
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import Any
 
 import torch
 from peft.utils import TrainableTokensWrapper
 from torch import Tensor, nn
+from trl.kernels import ChunkedLogProbFunction
 from trl.trainer.utils import FusedCausalLMOutput
 
-from ...patches import expose_head_bias
+from ...patches import every_position_labelled, expose_head_bias, turn_off_triton_head
 from ..cpu.products import is_plain_cpu, linear
+
+logger = logging.getLogger(__name__)
 
 PER_TOKEN = ("log_probs", "entropy", "log_sum_sq_probs", "mean_logits", "is_top1")  # fields of TRL's output
 _TOKENS_AT_ONCE, _TOKENS_IN_CACHE = 384, 8
@@ -20,26 +24,53 @@ _LOGIT_CHANGES = ("final_logit_softcapping", "logit_scale", "output_multiplier",
 
 def score_labels(
     model: Any, fused_forward: Callable[..., Any], inputs: dict[str, Any], places: Tensor, labels: Tensor
-) -> FusedCausalLMOutput:
-    """Per-token fields of shape (1, len(places)). `places` count through the batch's hidden states, row by row."""
+) -> tuple[FusedCausalLMOutput, tuple[Tensor, ...]]:
+    """Per-token fields of shape (1, len(places)), and the logits of the routers, if the inputs ask for those.
+
+    `places` count through the batch's hidden states, row by row.
+    """
+    router_logits: list[Tensor] = []
 
     def pick(output: Any) -> Tensor:
+        if inputs.get("output_router_logits"):
+            router_logits.extend(output.router_logits or ())
+            # TRL would weight them by the attention mask, which a trie does not have.
+            output.router_logits = ()
         return output.last_hidden_state.flatten(0, 1).index_select(0, places.to(output.last_hidden_state.device))
 
     head = model.get_output_embeddings()
-    if _is_frozen_product(model, head) and not inputs.get("output_router_logits"):
+    if _is_frozen_product(model, head):
         inputs = {name: value for name, value in inputs.items() if name != "fused_lm_head"} | {"use_cache": False}
         hidden = pick(model.base_model(**inputs))
         fields = _FrozenHead.apply(hidden, head.weight, head.bias, labels, hidden.requires_grad)
-        return FusedCausalLMOutput(**{name: field[None] for name, field in zip(PER_TOKEN, fields, strict=True)})
+        output = FusedCausalLMOutput(**{name: field[None] for name, field in zip(PER_TOKEN, fields, strict=True)})
+        return output, tuple(router_logits)
     if isinstance(head, TrainableTokensWrapper):
         expose_head_bias(head)
+    _do_without_triton_if_it_fails(labels.device)
 
     def keep_labelled(module: Any, args: Any, output: Any) -> None:
         output.last_hidden_state = pick(output)[None]
 
-    with model.base_model.register_forward_hook(keep_labelled):
-        return fused_forward(**inputs, shift_labels=labels[None])
+    with model.base_model.register_forward_hook(keep_labelled), every_position_labelled():
+        return fused_forward(**inputs, shift_labels=labels[None]), tuple(router_logits)
+
+
+@cache
+def _do_without_triton_if_it_fails(device: torch.device) -> None:
+    """On a GPU, TRL's head is a Triton kernel. Triton builds its launcher with a C compiler, which slim images lack."""
+    hidden, weight = torch.zeros(2, 16, device=device), torch.zeros(16, 16, device=device)
+    try:
+        ChunkedLogProbFunction.apply(hidden, weight, None, torch.zeros(2, dtype=torch.long, device=device), 1.0, 16)
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:  # Triton passes on whatever its compilers and the driver raise
+        turn_off_triton_head()
+        logger.warning(
+            "The output head runs without its Triton kernel, which is slower and takes more memory. Triton needs a C "
+            "compiler and Python's headers (on Debian: apt install gcc python3-dev). It said: %s",
+            str(error).strip().partition("\n")[0],
+        )
 
 
 def _is_frozen_product(model: Any, head: Any) -> bool:
