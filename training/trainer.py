@@ -52,12 +52,15 @@ class StepTrainer(SavingTrainer):
         self.sharing: Sharing | None = None
         self.cost = TrainingCost()
         self._share = 1.0
-        # On a CPU there is no device to keep busy, and a second thread would slow down the first one's products.
-        self.collates_ahead = self.args.device.type != "cpu"
         self._noted: dict[str, Any] = {}
         self._notes = Notes()
         self._steps_summed = 0
         self.remove_callback(PrinterCallback)
+
+    @property
+    def collates_ahead(self) -> bool:
+        """On a CPU there is no device to keep busy, and a second thread would take cores from the first."""
+        return self.args.device.type != "cpu"
 
     @staticmethod
     def items_of(record: dict[str, Any]) -> list[BatchItem]:

@@ -1,21 +1,17 @@
 import copy
 
-import numpy as np
 import pytest
 import torch
-from peft import LoraConfig, get_peft_model
-from trl.trainer.utils import add_fused_lm_head
 
+from support.sharing import loss_and_gradients, random_rows, with_lora, with_sharing
 from support.steps import relative_error
 from support.tiny import make_model
 from tuneyard.data.chat.tokens import TokenSequence
 from tuneyard.errors import UserError
 from tuneyard.models.cpu import attention as cpu_attention
 from tuneyard.models.cpu import products
-from tuneyard.models.cpu.layers import speed_up_layers
 from tuneyard.models.micro_batches import pad_sequences
-from tuneyard.models.sharing import tree_attention
-from tuneyard.models.sharing.forward import share_prefixes
+from tuneyard.models.sharing import head, tree_attention
 
 MODELS = {
     "llama": ("llama", {}),
@@ -27,36 +23,6 @@ MODELS = {
     "granite, scaled logits": ("granite", {"logits_scaling": 4.0}),
 }
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"))]
-
-
-def random_rows(seed):
-    """Rows that branch off each other anywhere, with duplicates, rows inside rows, and labels on shared tokens."""
-    random = np.random.default_rng(seed)
-    rows = []
-    for _ in range(random.integers(3, 9)):
-        parent = rows[random.integers(len(rows))] if rows and random.random() < 0.85 else []
-        stem = parent[: random.integers(len(parent) + 1)] if random.random() < 0.8 else parent
-        rows.append(stem + random.integers(0, 300, random.integers(0 if len(stem) > 3 else 4, 25)).tolist())
-    edges = [sorted(random.choice(np.arange(1, len(row) + 1), 4, replace=False).tolist()) for row in rows]
-    return [TokenSequence(row, [tuple(at[:2]), tuple(at[2:])]) for row, at in zip(rows, edges, strict=True)]
-
-
-def with_sharing(model, setting="auto"):
-    base = model.get_base_model() if hasattr(model, "get_base_model") else model
-    add_fused_lm_head(base, outputs=("log_probs", "entropy", "is_top1", "mean_logits", "log_sum_sq_probs"))
-    speed_up_layers(model)
-    return share_prefixes(model, setting)
-
-
-def with_lora(model):
-    return get_peft_model(model, LoraConfig(target_modules="all-linear", init_lora_weights=False, r=4))
-
-
-def loss_and_gradients(model, batch, **options):
-    model.zero_grad()
-    loss = model(**batch, **options).loss
-    loss.backward()
-    return loss.item(), {name: p.grad.clone() for name, p in model.named_parameters() if p.requires_grad}
 
 
 @pytest.mark.filterwarnings("ignore:fan_in_fan_out")
@@ -142,9 +108,8 @@ def test_a_window_that_attention_is_not_told_about_sends_longer_rows_down_the_pl
 @pytest.mark.parametrize(
     ("family", "config", "reason"),
     [
-        ("mixtral", {"num_local_experts": 2, "router_aux_loss_coef": 0.01}, "expert-balancing"),
-        ("lfm2", {"layer_types": ["conv", "full_attention"]}, "conv layers"),
-        ("bloom", {}, "does not take a tree|probe"),
+        ("minimax", {"num_local_experts": 2, "head_dim": 16}, "linear_attention layers"),
+        ("bloom", {}, "probe"),
     ],
 )
 def test_a_model_that_sharing_would_change_takes_the_plain_path_and_says_why(family, config, reason):
@@ -161,3 +126,30 @@ def test_the_probe_catches_a_model_that_ignores_positions():
     model = make_model()
     model.model.register_forward_pre_hook(lambda _, a, options: (a, options | {"position_ids": None}), with_kwargs=True)
     assert "probe" in with_sharing(model).obstacle
+
+
+def test_a_batch_without_labels_has_a_loss_and_a_gradient_of_zero():
+    model = make_model()
+    with_sharing(model)
+    loss, gradients = loss_and_gradients(model, pad_sequences([TokenSequence([1, 2, 3], [])], 0), fused_lm_head=True)
+    assert loss == 0 and not any(gradient.any() for gradient in gradients.values())
+
+
+def test_without_a_c_compiler_the_head_does_without_triton_and_says_so(monkeypatch, caplog):
+    from trl.kernels import chunked_logprob
+
+    class Unbuildable:
+        def __getitem__(self, grid):
+            raise RuntimeError("Failed to find C compiler. Please specify via CC environment variable.")
+
+    # As on a GPU, where TRL takes the kernel whenever Triton is installed.
+    monkeypatch.setattr(chunked_logprob, "_TRITON_AVAILABLE", True)
+    monkeypatch.setattr(chunked_logprob, "_use_triton", lambda device: chunked_logprob._TRITON_AVAILABLE)
+    monkeypatch.setattr(chunked_logprob, "_forward_kernel", Unbuildable())
+    head._do_without_triton_if_it_fails.cache_clear()
+    stock = make_model()
+    ours, batch = copy.deepcopy(stock), pad_sequences(random_rows(0), 0)
+    assert with_sharing(ours).obstacle is None
+    assert "Failed to find C compiler" in caplog.text and "apt install gcc" in caplog.text
+    gradients = loss_and_gradients(ours, batch, fused_lm_head=True)[1]
+    assert relative_error(gradients, loss_and_gradients(stock, batch)[1]) < 1e-5
