@@ -5,7 +5,7 @@ INSTALLED := $(VENV)/.installed
 # Many containers set it, and every process would then compile the libraries anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo test lint bench
+.PHONY: install demo test floors lint bench
 
 install: $(INSTALLED)
 
@@ -23,6 +23,16 @@ demo: $(INSTALLED)
 
 test: $(INSTALLED)
 	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
+
+# The oldest version that pyproject.toml allows of each dependency, in an environment of its own.
+floors: FLOORS ?= $(VENV)/floors
+floors: ARGS ?= tests/flows/test_pipeline.py tests/data tests/models tests/methods
+floors: $(INSTALLED)
+	$(BIN)/python -m pip install --quiet uv
+	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python $(FLOORS)
+	$(BIN)/uv pip install --quiet --python $(FLOORS) --resolution lowest-direct --editable . "pytest>=9.2"
+	$(FLOORS)/bin/tuneyard doctor
+	$(FLOORS)/bin/python -m pytest $(ARGS)
 
 # For example: make bench ARGS="--data rows.jsonl"
 bench: $(INSTALLED)

@@ -1,5 +1,7 @@
 """A client for any OpenAI-compatible chat endpoint: concurrent, retried, and careful with keys."""
 
+from __future__ import annotations
+
 import json
 import logging
 import os
@@ -12,13 +14,15 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from email.utils import parsedate_to_datetime
 from multiprocessing.pool import ThreadPool
-from typing import Any, Self
-
-import httpx
-from tenacity import RetryCallState, Retrying, retry_if_exception_type, stop_after_attempt, stop_when_event_set
+from typing import TYPE_CHECKING, Any, Self
 
 from ..errors import TransientError, UserError
 from ..store.records import Record
+
+# Every heavy step imports this module for `Endpoint`, also on a host that has only the model libraries.
+if TYPE_CHECKING:
+    import httpx
+    from tenacity import RetryCallState
 
 logger = logging.getLogger(__name__)
 
@@ -47,6 +51,8 @@ class Endpoint(Record):
     @classmethod
     def at(cls, base_url: str, model: str, what: str = "The endpoint") -> Self:
         """`what` is the key or argument to blame. No message repeats the URL, which may hold a key."""
+        import httpx
+
         try:
             url = httpx.URL(base_url.strip())
         except httpx.InvalidURL:
@@ -85,10 +91,14 @@ class Endpoint(Record):
     @property
     def key_variable(self) -> str:
         """The environment variable whose key goes to this host, and to no other."""
+        import httpx
+
         return _key_variable(httpx.URL(self.base_url).host)
 
     def key_from_environment(self) -> str | None:
         """OPENAI_API_KEY goes only where OpenAI's own client would send it."""
+        import httpx
+
         ours = httpx.URL(self.base_url)
         names = [self.key_variable]
         with suppress(httpx.InvalidURL):
@@ -138,6 +148,8 @@ class ChatClient:
         timeout: float = 300,
         attempts: int | None = None,
     ) -> None:
+        import httpx
+
         self.endpoint, self._concurrency, self._attempts = endpoint, concurrency, attempts or ATTEMPTS
         self._key = key or endpoint.key_from_environment()
         if self._key and not re.fullmatch("[!-~]+", self._key):
@@ -160,6 +172,8 @@ class ChatClient:
 
     def ask(self, request: ChatRequest) -> Reply:
         """Raises Rejected, another UserError for a wrong key, model or URL, or TransientError after the retries."""
+        from tenacity import Retrying, retry_if_exception_type, stop_after_attempt, stop_when_event_set
+
         retrying = Retrying(
             retry=retry_if_exception_type(_Busy),
             stop=stop_after_attempt(self._attempts) | stop_when_event_set(self._closed),
@@ -198,6 +212,8 @@ class ChatClient:
         self._closed.wait(seconds)
 
     def _ask_once(self, request: ChatRequest) -> Reply:
+        import httpx
+
         body = self.body(request)
         try:
             response = self._http.post(

@@ -13,7 +13,6 @@ from time import sleep
 from typing import Any, TypeVar
 
 import huggingface_hub as hf  # its names load on first use, which takes a third of a second
-from tenacity import RetryCallState, Retrying, retry_if_exception
 
 from ..errors import TransientError, TuneyardError, UserError
 from ..patches import limit_hub_silence
@@ -99,6 +98,7 @@ def push_model(
 
 def hub_call(what: str, call: Callable[[], T], retries: int = 5) -> T:
     """Run `call`, retrying temporary faults. `what` opens each message: a key and its value, like `model.name: a/b`."""
+    from tenacity import RetryCallState, Retrying, retry_if_exception
 
     def trouble(state: RetryCallState) -> tuple[str, int | None]:
         return _trouble(hub_fault(state.outcome.exception() if state.outcome else None))

@@ -3,9 +3,7 @@
 import logging
 import os
 import re
-import shutil
 import socket
-import subprocess
 import tempfile
 import time
 from collections.abc import Iterator, Mapping
@@ -15,6 +13,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from ..errors import TransientError
+from ..models.gpus import visible_gpus as visible_gpus
 
 logger = logging.getLogger(__name__)
 
@@ -22,21 +21,8 @@ logger = logging.getLogger(__name__)
 _PORTS = range(29500, 30000)
 
 
-def visible_gpus(env: Mapping[str, str]) -> dict[str, str]:
-    """The UUID of each GPU, by its name in CUDA_VISIBLE_DEVICES. Asked of the driver: the flow imports no torch."""
-    if env.get("ACCELERATE_USE_CPU", "").lower() in ("1", "true") or not shutil.which("nvidia-smi"):
-        return {}
-    listing = subprocess.run(["nvidia-smi", "--list-gpus"], capture_output=True, text=True, check=False).stdout
-    present = dict(re.findall(r"^GPU (\d+):.*\(UUID: ([\w-]+)\)", listing, re.MULTILINE))
-    chosen = env.get("CUDA_VISIBLE_DEVICES")
-    if chosen is None or not present:
-        return {uuid: uuid for uuid in present.values()}
-    names = [name.strip() for name in chosen.split(",") if name.strip() not in ("", "-1")]
-    return {name: present.get(name, name) for name in names}
-
-
 @contextmanager
-def leased_gpus(gpus: Mapping[str, str], count: int | None) -> Iterator[list[str]]:
+def leased_gpus(gpus: Mapping[str, str], count: int | None, wait: bool = True) -> Iterator[list[str]]:
     """`count` of `gpus`, or all that are free. It waits for them, holding none meanwhile."""
     waited = False
     while True:
@@ -48,6 +34,8 @@ def leased_gpus(gpus: Mapping[str, str], count: int | None) -> Iterator[list[str
             if not gpus or len(taken) >= (count or 1):
                 yield taken
                 return
+        if not wait:
+            raise TransientError("Other runs are using the GPUs. Try again when one has ended.")
         if not waited:
             logger.info("Waiting for a GPU that another run is using.")
         waited = True

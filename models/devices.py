@@ -1,10 +1,12 @@
 """The device that this process computes on, and the precision that suits it."""
 
+import logging
 import os
 import platform
 import resource
 import sys
 from datetime import timedelta
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -14,18 +16,68 @@ from accelerate import PartialState
 
 from ..errors import UserError
 from ..recipes.base import ModelSettings
+from .gpus import asks_for_the_cpu, expects_a_gpu
+
+logger = logging.getLogger(__name__)
+
+_OLDEST_DRIVERS = {"12": 525, "13": 580}  # by CUDA's major version
+_ON_PURPOSE = 'To use the CPU on purpose, set CUDA_VISIBLE_DEVICES="".'
+_ANOTHER_BUILD = "from https://pytorch.org/get-started/locally/"
 
 
 def current_device() -> torch.device:
-    if os.environ.get("ACCELERATE_USE_CPU", "").lower() in ("1", "true"):
+    if asks_for_the_cpu(os.environ):
         return torch.device("cpu")
     if torch.cuda.is_available():
         return torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
+    _warn_of_an_unused_gpu()
     return torch.device("mps" if torch.backends.mps.is_available() else "cpu")
+
+
+@cache
+def _warn_of_an_unused_gpu() -> None:
+    if fault := cuda_fault():
+        logger.warning("This host's GPU is not used: %s %s", *fault)
+
+
+def oldest_driver() -> int | None:
+    """The oldest NVIDIA driver that this build of torch runs on."""
+    return _OLDEST_DRIVERS.get((torch.version.cuda or "").partition(".")[0])
+
+
+def cuda_fault() -> tuple[str, str] | None:
+    """Why CUDA cannot use the GPU that this process is meant to have, and the fix."""
+    if asks_for_the_cpu(os.environ):
+        return None
+    if torch.cuda.is_available():
+        try:
+            torch.ones(1, device=current_device()).item()
+        except RuntimeError as error:
+            if "no kernel image" not in str(error):
+                raise
+            name = torch.cuda.get_device_name(current_device())
+            return f"torch {torch.__version__} has no code for the {name}.", f"Install a build for it {_ANOTHER_BUILD}."
+        return None
+    if not expects_a_gpu(os.environ):
+        return None
+    if torch.version.cuda is None:
+        return f"torch {torch.__version__} was built without CUDA.", f"Install a CUDA build {_ANOTHER_BUILD}."
+    reason = "it finds no device"
+    try:
+        torch.cuda.init()
+    except RuntimeError as error:
+        reason = str(error).partition("\n")[0].partition(". ")[0].rstrip(".")
+    return (
+        f"CUDA {torch.version.cuda} does not start ({reason}).",
+        f"Update the NVIDIA driver{f' to {oldest} or newer' if (oldest := oldest_driver()) else ''}, or install torch "
+        f"for the CUDA version that nvidia-smi shows, {_ANOTHER_BUILD}.",
+    )
 
 
 def join_processes() -> PartialState:
     """Ranks may wait long for each other, as while one generates. A real stall is ended by the flow, after an hour."""
+    if fault := cuda_fault():
+        raise UserError(f"This host has a GPU, but {fault[0]} {fault[1]} {_ON_PURPOSE}")
     return PartialState(cpu=current_device().type == "cpu", timeout=timedelta(hours=12))
 
 

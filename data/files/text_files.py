@@ -10,8 +10,6 @@ from itertools import islice
 from pathlib import Path
 from typing import IO, TextIO, cast
 
-import charset_normalizer
-
 from ...errors import UserError
 from . import row_limits
 
@@ -66,6 +64,8 @@ def _encoding(path: Path, name: str) -> str:
     stray = len(sample) - len(text.encode())
     if stray <= len(text) - len(text.encode("ascii", errors="ignore")):
         return "utf-8"
+    import charset_normalizer
+
     whole_words = sum(map(len, re.findall(rb"[\x80-\xff]{4,}", sample))) > stray / 4
     western = charset_normalizer.from_bytes(sample, cp_isolation=["cp1252"], threshold=_ANY_MESS)
     if whole_words or not western or re.search("[á-ÿ‘’“”]", text):  # the last: some lines are UTF-8
