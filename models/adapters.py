@@ -1,9 +1,9 @@
 """Adds, loads and merges LoRA adapters."""
 
 import json
-import re
 import warnings
 from collections import Counter
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -13,28 +13,39 @@ from peft import LoraConfig, PeftModel, get_peft_model
 from ..errors import UserError
 from ..recipes import Recipe
 from ..store.records import ModelSource
+from .adapter_targets import ALL_LINEAR, lora_targets
+from .parts import cross_attention_layers, freeze_towers, towers
 from .sources import ADAPTER_CONFIG
+from .text_class import fit_text_adapter
 
-_TOWER = re.compile("vision|visual|audio|multi_modal|connector")
+_TARGET_SETTINGS = ("target_modules", "target_parameters", "exclude_modules", "rank_pattern", "alpha_pattern")
 
 
 def add_adapter(
-    model: Any, recipe: Recipe, tokens: list[int], task_type: str | None = "CAUSAL_LM", **lora_options: Any
+    model: Any,
+    recipe: Recipe,
+    tokens: list[int],
+    task_type: str | None = "CAUSAL_LM",
+    frozen: Collection[str] = (),
+    **lora_options: Any,
 ) -> PeftModel:
-    """A new adapter that also trains the embedding rows of `tokens`. `lora_options` override PEFT's settings."""
+    """A new adapter, outside the `frozen` modules, that also trains the embedding rows of `tokens`.
+
+    `lora_options` override PEFT's settings.
+    """
     lora = recipe.lora
     options = {
         "r": lora.r,
         "lora_alpha": lora.alpha,
         "lora_dropout": lora.dropout,
-        "target_modules": "all-linear" if lora.target_modules == ["all-linear"] else lora.target_modules,
+        **lora_targets(model, lora.target_modules, frozen),
         "modules_to_save": lora.modules_to_save or None,
         "trainable_token_indices": _token_rows(model, tokens, lora.modules_to_save),
         "task_type": task_type,
     }
     modules = dict(model.named_modules())
     for key in ("target_modules", "modules_to_save"):
-        for wanted in set(getattr(lora, key)) - {"all-linear"}:
+        for wanted in set(getattr(lora, key)) - {ALL_LINEAR}:
             if not any(name == wanted or name.endswith(f".{wanted}") for name in modules):
                 leaves = {name.rpartition(".")[2] for name, module in modules.items() if hasattr(module, "weight")}
                 raise UserError(f'lora.{key}: the model has no "{wanted}". It has {", ".join(sorted(leaves))}.')
@@ -52,15 +63,26 @@ def add_adapter(
         raise UserError(f"lora: {str(error).splitlines()[0]}") from error
 
 
-def train_on_text(model: Any, recipe: Recipe, tokens: list[int]) -> Any:
+def train_on_text(model: Any, recipe: Recipe, tokens: list[int], **lora_options: Any) -> Any:
     """Some chat models come with towers for images or sound, which text never reaches, so they are left frozen."""
-    idle = [f"{model.base_model_prefix}.{name}" for name, _ in model.base_model.named_children() if _TOWER.search(name)]
-    for name in idle:
-        model.get_submodule(name).requires_grad_(False)
+    freeze_towers(model)
+    skipped = cross_attention_layers(model)
+    for layer in skipped.values():
+        layer.requires_grad_(False)
     if not recipe.lora.enabled:
         return model
-    excluded = "(" + "|".join(map(re.escape, idle)) + r")(\..*)?" if idle else None
-    return add_adapter(model, recipe, tokens, exclude_modules=excluded)
+    return add_adapter(model, recipe, tokens, frozen=[*towers(model), *skipped], **lora_options)
+
+
+def targets_in(checkpoint: Path, recipe: Recipe) -> dict[str, Any]:
+    """The layers that all-linear stood for when a checkpoint was saved, as `lora_options`. A resume needs the same."""
+    try:
+        config = json.loads((checkpoint / ADAPTER_CONFIG).read_bytes())
+    except (OSError, ValueError):
+        return {}
+    if ALL_LINEAR not in recipe.lora.target_modules:
+        return {}
+    return {key: config[key] for key in _TARGET_SETTINGS if key in config}
 
 
 def load_adapter(model: Any, folder: Path, trainable: bool = False, dropout: float | None = None) -> PeftModel:
@@ -69,6 +91,7 @@ def load_adapter(model: Any, folder: Path, trainable: bool = False, dropout: flo
         config.lora_dropout = dropout
     # The files at hand, so that PEFT asks the Hub nothing when it saves.
     config.base_model_name_or_path, config.revision = model.name_or_path, None
+    names = fit_text_adapter(model, folder, config)
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("error", "Found missing adapter keys")
@@ -76,7 +99,9 @@ def load_adapter(model: Any, folder: Path, trainable: bool = False, dropout: flo
                 # PEFT saves a tied head's copy of the new tokens' rows, and then does not expect it.
                 warnings.filterwarnings("ignore", r"Found unexpected adapter keys: \['[^']*trainable_tokens_delta'\]")
             # Left to itself, PEFT reads the file onto the first GPU, in every process.
-            return PeftModel.from_pretrained(model, folder, config=config, is_trainable=trainable, torch_device="cpu")
+            return PeftModel.from_pretrained(
+                model, folder, config=config, is_trainable=trainable, torch_device="cpu", key_mapping=names
+            )
     except torch.OutOfMemoryError:
         raise
     except (RuntimeError, ValueError, OSError, UserWarning) as error:

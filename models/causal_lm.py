@@ -1,22 +1,67 @@
 """Loads a model that generates text, and fits it to its tokenizer."""
 
+import json
 from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
-from transformers import AutoModelForCausalLM, GenerationConfig
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, GenerationConfig
+from transformers.models.auto.modeling_auto import (
+    MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
+)
 
 from ..data.chat.template import ChatTemplate, tokenizer_of
 from ..errors import UserError
 from ..patches import keep_stop_tokens
 from ..recipes import Recipe
+from .llama4 import expose_body
 from .loading import Loading, load_pretrained
 from .vocabulary import grow_embeddings
 
 
 def load_causal_lm(loading: Loading, recipe: Recipe, tokenizer: Any) -> Any:
-    model = load_pretrained(loading.model_class(AutoModelForCausalLM), loading)
-    fit_to_tokenizer(model, tokenizer)
+    """A checkpoint with towers is loaded whole, so that adapters and exports have the names of its own class."""
+    default = AutoModelForImageTextToText if takes_images(stored_config(loading.folder)) else AutoModelForCausalLM
+    return load_generating_model(loading.model_class(default), loading, tokenizer)
+
+
+def load_generating_model(model_class: Any, loading: Loading, processor: Any) -> Any:
+    model = load_pretrained(model_class, _dequantising(loading))
+    expose_body(model)
+    fit_to_tokenizer(model, processor)
     return model
+
+
+def stored_config(folder: Path | None) -> dict[str, Any]:
+    """Empty for a missing or damaged file, which loading then reports."""
+    try:
+        return json.loads((folder / "config.json").read_bytes()) if folder else {}
+    except (OSError, ValueError):
+        return {}
+
+
+def takes_images(config: dict[str, Any]) -> bool:
+    """Whether a config.json is that of a decoder-only model of transformers' that reads images and text."""
+    own_class = MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES.get(config.get("model_type", ""))
+    text_class = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(config.get("model_type", ""))
+    # A language model may be saved by itself under the config of the whole.
+    saved_as_text = text_class != own_class and text_class in (config.get("architectures") or ())
+    return bool(own_class) and not saved_as_text and not config.get("is_encoder_decoder")
+
+
+def _dequantising(loading: Loading) -> Loading:
+    """Weights that are published in these formats have kernels for inference only."""
+    stored = stored_config(loading.folder).get("quantization_config") or {}
+    if (method := stored.get("quant_method")) not in ("mxfp4", "fp8"):
+        return loading
+    if loading.quantization != "none":
+        raise UserError(
+            f"model.quantization: the model is stored in {method.upper()}, which is unpacked for training and cannot "
+            "be quantised again as it loads. Set it to none, or name a copy of the model in bfloat16."
+        )
+    return replace(loading, config={"quantization_config": stored | {"dequantize": True}} | loading.config)
 
 
 def fit_to_tokenizer(model: Any, processor: Any) -> None:

@@ -24,6 +24,12 @@ def load_tokenizer(folder: Path, recipe: Recipe) -> Any:
         raise cannot_load("the tokenizer", folder, error) from error
     if len(tokenizer) <= len(tokenizer.added_tokens_decoder):
         raise UserError(f"{folder} holds no tokenizer. Save one there, or name one in model.tokenizer.")
+    if not tokenizer.chat_template and (file := folder / "chat_template.json").is_file():
+        # Some models with a vision tower keep their template with the processor alone.
+        try:
+            tokenizer.chat_template = json.loads(file.read_bytes())["chat_template"]
+        except (ValueError, KeyError, TypeError) as error:
+            raise cannot_load("the chat template", folder, error) from error
     return tokenizer
 
 

@@ -12,6 +12,7 @@ from ..errors import UserError
 from ..methods import encoding
 from ..methods.loading import base_model
 from ..models.adapters import load_adapter
+from ..models.processor_files import add_processor_files
 from ..models.sources import ADAPTER_CONFIG, on_this_machine
 from ..recipes import Recipe
 from ..store.checkpoints import copy_model
@@ -35,6 +36,7 @@ def export(recipe: Recipe, base: ModelSource, folder: Path, out: Path) -> None:
             _merge(recipe, base, folder, written)
         else:
             copy_model(folder, written)
+            add_processor_files(written, base.path)
         make_portable(written)
         _add_parser(written)
 
@@ -63,6 +65,7 @@ def _merge(recipe: Recipe, base: ModelSource, folder: Path, merged: Path) -> Non
     model = load_adapter(_unquantised(model), folder).merge_and_unload()
     model.save_pretrained(merged)
     processor.save_pretrained(merged)
+    add_processor_files(merged, base_folder)
     if (folder / "generation_config.json").is_file():
         shutil.copy(folder / "generation_config.json", merged)
 

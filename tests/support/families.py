@@ -2,7 +2,9 @@
 
 from copy import deepcopy
 
-from support.tiny import make_tokenizer
+import yaml
+
+from support.tiny import make_tokenizer, write_rows
 
 _TEXT = {
     "hidden_size": 32,
@@ -191,13 +193,39 @@ def make_family(family, vocab_size=400, seed=0, wrapper=None, **text):
     import torch
 
     torch.manual_seed(seed)
-    return stock_class(family).from_config(family_config(family, vocab_size, wrapper, **text))
+    model = stock_class(family).from_config(family_config(family, vocab_size, wrapper, **text))
+    for weights in model.parameters():
+        if not weights.any():  # a scale that starts at zero would hide all that comes before it
+            torch.nn.init.normal_(weights, std=0.1)
+    return model
 
 
 def save_family(folder, family, **text):
     """With the ChatML tokenizer of `support.tiny`."""
     tokenizer = make_tokenizer()
     ids = {"bos_token_id": tokenizer.bos_token_id, "eos_token_id": tokenizer.eos_token_id}
-    make_family(family, len(tokenizer), **ids | text).save_pretrained(folder)
+    # With spare rows, since transformers adds a token to the tokenizer of some families as it loads it.
+    make_family(family, len(tokenizer) + 8, **ids | text).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return folder
+
+
+def family_recipe(folder, base, method, *overrides):
+    """Four rows in one step. They share a beginning, and some are longer than the windows and LongRoPE's 32 tokens."""
+    from tuneyard.recipes import load_recipe
+
+    asked = ["Hello", "Hello there", "What colour is the sky, the grass, the snow or the coal in picture 12?", "coal"]
+    answers = ["It is blue.", "yes", "It is green. It is white. It is black.", "It is black."]
+    rows = [
+        {"prompt": prompt} | ({"completion": answer} if method == "sft" else {"chosen": answer, "rejected": "It is"})
+        for prompt, answer in zip(asked, answers, strict=True)
+    ]
+    values = {
+        "method": method,
+        "output_dir": "runs",
+        "model": {"name": str(base)},
+        "data": {"train": str(write_rows(folder / "rows.jsonl", rows)), "test_fraction": 0, "validation_fraction": 0},
+        "train": {"batch_size": len(rows)},
+    }
+    (folder / "family.yaml").write_text(yaml.safe_dump(values))
+    return load_recipe(folder / "family.yaml", overrides)
