@@ -3,11 +3,11 @@
 from typing import Any
 
 import torch
-from peft.tuners import lora
 from torch import Tensor, nn
 from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
 from ...patches import replace_forward
+from .. import fused_layers
 from .products import is_plain_cpu, linear
 
 
@@ -59,13 +59,15 @@ class _FrozenRMSNorm(torch.autograd.Function):
 
 
 def speed_up_layers(model: nn.Module) -> None:
-    """Each layer falls back to its own `forward` for anything but plain float32 on a CPU."""
+    """These layers take plain float32 on a CPU, and leave the rest to those of fused_layers.py."""
+    fused_layers.avoid_planned_attention(model)
     for module in model.modules():
         if type(module) is nn.Linear and is_plain_cpu(module.weight):
             replace_forward(module, _linear_forward)
-        elif type(module) is lora.Linear and type(module.base_layer) is nn.Linear and module.base_layer.weight.is_cpu:
-            replace_forward(module, _lora_forward)
-        elif _is_plain_rms_norm(module):
+        elif fused_layers.is_lora(module):
+            on_cpu = type(module.base_layer) is nn.Linear and module.base_layer.weight.is_cpu
+            replace_forward(module, _lora_forward if on_cpu else fused_layers.lora_forward)
+        elif _is_plain_rms_norm(module) and not getattr(model, "use_kernels", False):
             replace_forward(module, _norm_forward)
 
 
@@ -73,13 +75,13 @@ def _is_plain_rms_norm(module: Any) -> bool:
     """Each family has a class of its own. These are Llama's formula, letter for letter."""
     ours, llamas = getattr(type(module).forward, "__code__", None), LlamaRMSNorm.forward.__code__
     same = ours and (ours.co_code, ours.co_names, ours.co_consts) == (llamas.co_code, llamas.co_names, llamas.co_consts)
-    return bool(same) and is_plain_cpu(module.weight)
+    return bool(same)
 
 
 def _norm_forward(norm: Any, hidden_states: Tensor) -> Tensor:
     if is_plain_cpu(hidden_states) and is_plain_cpu(norm.weight) and not norm.weight.requires_grad:
         return _FrozenRMSNorm.apply(hidden_states, norm.weight, norm.variance_epsilon)
-    return type(norm).forward(norm, hidden_states)
+    return fused_layers.norm_forward(norm, hidden_states)
 
 
 def _apply(x: Tensor, layer: nn.Linear, a: Tensor | None = None, b: Tensor | None = None, scale: float = 1) -> Tensor:
@@ -94,11 +96,7 @@ def _linear_forward(layer: nn.Linear, input: Tensor) -> Tensor:
 
 
 def _lora_forward(layer: Any, x: Tensor, *args: Any, **options: Any) -> Tensor:
-    names = layer.active_adapters
-    plain = not (args or options or layer.disable_adapters or layer.merged or layer.lora_variant) and len(names) == 1
-    if plain and names[0] in layer.lora_A and is_plain_cpu(x) and is_plain_cpu(layer.base_layer.weight):
-        a, b = layer.lora_A[names[0]], layer.lora_B[names[0]]
-        drops = layer.training and not isinstance(layer.lora_dropout[names[0]], nn.Identity)
-        if b.bias is None and not drops and is_plain_cpu(a.weight):
-            return _apply(x, layer.base_layer, a.weight, b.weight, layer.scaling[names[0]])
-    return lora.Linear.forward(layer, x, *args, **options)
+    plain = not (args or options) and is_plain_cpu(x) and is_plain_cpu(layer.base_layer.weight)
+    if plain and (term := fused_layers.low_rank_term(layer)) and not term.dropout and is_plain_cpu(term.a):
+        return _apply(x, layer.base_layer, term.a, term.b, term.scale)
+    return fused_layers.lora_forward(layer, x, *args, **options)

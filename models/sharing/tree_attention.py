@@ -1,5 +1,6 @@
-"""Attention over a trie, block by block, so that its cost follows the rows and not the square of their sum."""
+"""Attention over a trie, in one fused call or in blocks: its cost follows the rows, not the square of their sum."""
 
+import sys
 from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any
@@ -8,19 +9,27 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
+from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface, AttentionMaskInterface
 
-from ...patches import attention_of
+from ...patches import attention_of, set_attention
 from ..cpu.attention import is_faster_tiled, tiled_attention
+from ..fused_layers import precision_of
+from ..transfer import to_device
+from .explicit_attention import explicit_attention
 from .prefix_cache import PREFIX, attend_after_prefix
+from .sequences import Sequences, lay_out
 from .trie import Ids, Trie
-from .varlen_attention import has_kernel, sequences_of, varlen_attention
+from .varlen_attention import has_kernel, on_device, varlen_attention
 
-NAME = "tuneyard_tree"
+# Without a tree, the first is SDPA and the second is the model's own eager attention, each with its kind of mask.
+NAMES = NAME, _EAGER_NAME = "tuneyard_tree", "tuneyard_tree_or_eager"
 
 # Short branches share a masked block up to this many queries: fewer calls, at the price of some masked work.
 _BLOCK_QUERIES = {"cpu": 128}
 _BLOCK_QUERIES_ELSEWHERE = 1024
+# A longer chain that needs a mask is cut, so that no mask grows with the square of a row.
+_MASKED_QUERIES = 1024
 
 
 @dataclass(frozen=True)
@@ -34,13 +43,25 @@ class _Plan:
 
 
 class Tree:
-    """A trie as the attention layers of one forward pass see it."""
+    """A trie as the attention layers of one forward pass see it.
+
+    Making one touches no device. The first layer sends its indices there, without waiting.
+    """
 
     def __init__(self, trie: Trie) -> None:
         self.trie = trie
         self.windows_seen: list[int | None] = []  # one entry for each attention call
         # Every layer asks for these, so each is made once.
-        self.plan, self.sequences = cache(partial(_plan, trie)), cache(partial(sequences_of, trie))
+        self.plan, self.sequences = cache(partial(_plan, trie)), cache(partial(lay_out, trie))
+        self._sent: dict[tuple[int | None, torch.device], Sequences] = {}
+        self.sequences(None)
+
+    def sent(self, window: int | None, device: torch.device) -> Sequences:
+        if (window, device) not in self._sent:
+            sequences = self.sequences(window)
+            assert sequences
+            self._sent[window, device] = on_device(sequences, device)
+        return self._sent[window, device]
 
     def binding_window(self, window: int | None) -> int | None:
         """Notes a layer's window. None if it hides no node of this trie."""
@@ -48,45 +69,59 @@ class Tree:
         return window if window and window <= self.trie.depths.max() else None
 
 
+def use_tree_attention(config: Any) -> None:
+    """In place of sdpa or eager attention. Calls without a tree compute what they did."""
+    attention = attention_of(config)
+    set_attention(config, {"sdpa": NAME, "eager": _EAGER_NAME}.get(attention, attention))
+
+
 def uses_our_attention(model: Any) -> bool:
-    return attention_of(model.config.get_text_config()) == NAME
+    return attention_of(model.config.get_text_config()) in NAMES
 
 
 def additive_mask(visible: np.ndarray, dtype: torch.dtype, device: torch.device) -> Tensor:
     """(1, 1, queries, keys). Given a boolean mask, SDPA would make and keep one of these in every layer."""
-    mask = torch.zeros(visible.shape, dtype=dtype, device=device)
-    return mask.masked_fill_(~torch.from_numpy(visible).to(device), torch.finfo(dtype).min)[None, None]
+    queries, keys = visible.shape
+    # So it would on a GPU, given rows that do not start at a multiple of 16.
+    mask = torch.zeros(queries, keys + (-keys % 16 if device.type == "cuda" else 0), dtype=dtype, device=device)
+    return mask[:, :keys].masked_fill_(to_device(~visible, device), torch.finfo(dtype).min)[None, None]
 
 
-def _blocks(trie: Trie, limit: int) -> list[tuple[int, int, bool]]:
-    """Ranges of nodes, and whether each is a single chain."""
-    blocks: list[tuple[int, int, bool]] = []
+def _blocks(trie: Trie, limit: int, always_masked: bool) -> list[tuple[int, int, bool]]:
+    """Ranges of nodes, and whether each is a single chain that runs without a mask."""
+    joined: list[tuple[int, int, bool]] = []
     for start, end in trie.branches:
-        if blocks and end - blocks[-1][0] <= limit:
-            blocks[-1] = (blocks[-1][0], end, False)
+        if joined and end - joined[-1][0] <= limit:
+            joined[-1] = (joined[-1][0], end, False)
         else:
-            blocks.append((start, end, True))
-    return blocks
+            # The causal kernel skips half the square, which pays for asking a short prefix's queries again.
+            joined.append((start, end, not always_masked and trie.depths[start] <= end - start))
+    return [
+        (first, end if causal else min(end, first + _MASKED_QUERIES), causal)
+        for start, end, causal in joined
+        for first in ([start] if causal else range(start, end, _MASKED_QUERIES))
+    ]
 
 
-def _plan(trie: Trie, window: int | None, dtype: torch.dtype, device: torch.device) -> _Plan:
+def _plan(trie: Trie, window: int | None, explicit: bool, dtype: torch.dtype, device: torch.device) -> _Plan:
     queries: list[Ids] = []
     keys: list[Ids] = []
     repeated: list[int] = []
     masks: list[Tensor | None] = []
-    for start, end, is_chain in _blocks(trie, _BLOCK_QUERIES.get(device.type, _BLOCK_QUERIES_ELSEWHERE)):
+    limit = _BLOCK_QUERIES.get(device.type, _BLOCK_QUERIES_ELSEWHERE)
+    for start, end, causal in _blocks(trie, limit, explicit or bool(window)):
         # In depth-first order, whatever a block sees outside itself is an ancestor of its first node.
         own, ancestors = np.arange(start, end), trie.ancestors(start)
+        if window:
+            ancestors = ancestors[max(0, trie.depths[own].min() + 1 - window) :]
         keys.append(np.concatenate([ancestors, own]))
-        # The causal kernel skips half the square, which pays for asking a short prefix's queries again.
-        causal = is_chain and not window and len(ancestors) <= len(own)
         queries.append(keys[-1] if causal else own)
         repeated.append(len(ancestors) if causal else 0)
         masks.append(None if causal else additive_mask(trie.visible(own, keys[-1], window), dtype, device))
 
     def index(parts: list[Ids]) -> Tensor | None:
         joined = np.concatenate(parts)
-        return None if len(joined) == len(trie.tokens) else torch.from_numpy(joined).to(device)
+        return None if len(joined) == len(trie.tokens) else to_device(joined, device)
 
     return _Plan(index(queries), index(keys), list(map(len, queries)), list(map(len, keys)), repeated, masks)
 
@@ -114,9 +149,11 @@ def tree_attention(
         return AttentionInterface()["sdpa"](module, query, key, value, attention_mask, **options)
     window = tuneyard_tree.binding_window(options.get("sliding_window"))
     dropout, scale = options.get("dropout", 0.0), options.get("scaling")
-    if not (window or dropout) and has_kernel(query, key, value) and (whole := tuneyard_tree.sequences(query.device)):
-        return varlen_attention(query, key, value, whole, scale), None
-    plan = tuneyard_tree.plan(window, query.dtype, query.device)
+    softcap, sinks = options.get("softcap"), options.get("s_aux")
+    if not (softcap or dropout) and (whole := tuneyard_tree.sequences(window)) and has_kernel(query, key, value, whole):
+        return varlen_attention(query, key, value, tuneyard_tree.sent(window, query.device), scale, sinks), None
+    explicit = bool(softcap) or sinks is not None
+    plan = tuneyard_tree.plan(window, explicit, precision_of(query), query.device)
     blocks = zip(
         _gather(query, plan.queries, plan.query_counts),
         _gather(key, plan.keys, plan.key_counts),
@@ -125,8 +162,23 @@ def tree_attention(
         plan.repeated,
         strict=True,
     )
-    outputs = [_attend(*block, dropout, scale) for block in blocks]
+    if explicit:
+        # The backward pass computes a block's scores again, so that only one block's are ever held.
+        attend = partial(checkpoint, explicit_attention, use_reentrant=False, preserve_rng_state=bool(dropout))
+        outputs = [attend(*block[:4], scale, softcap, sinks, dropout) for block in blocks]
+    else:
+        outputs = [_attend(*block, dropout, scale) for block in blocks]
     return (torch.cat(outputs, dim=1) if len(outputs) > 1 else outputs[0].contiguous()), None
+
+
+def _tree_or_eager(module: torch.nn.Module, *states: Any, **options: Any) -> tuple[Tensor, Tensor | None]:
+    if options.get("tuneyard_tree"):
+        return tree_attention(module, *states, **options)
+    # A model hands its eager function to transformers as a default, and registers it nowhere.
+    for kind in type(module).__mro__:
+        if eager := getattr(sys.modules[kind.__module__], "eager_attention_forward", None):
+            return eager(module, *states, **options)
+    raise ValueError(f"{type(module).__name__} has no eager attention beside it.")
 
 
 def _attend(
@@ -137,8 +189,8 @@ def _attend(
     if not dropout and is_faster_tiled(own, key):
         return tiled_attention(own, key, value, mask, scale)
     groups = query.shape[1] // key.shape[1]
-    # On a GPU, the fused kernels do not take grouped heads together with a mask.
-    grouped = groups > 1 and (query.device.type == "cpu" or mask is None)
+    # On a GPU only the flash kernel takes grouped heads, and without it SDPA would write out every score.
+    grouped = groups > 1 and query.device.type == "cpu"
     if groups > 1 and not grouped:
         key, value = key.repeat_interleave(groups, dim=1), value.repeat_interleave(groups, dim=1)
     output = scaled_dot_product_attention(
@@ -149,3 +201,5 @@ def _attend(
 
 AttentionInterface.register(NAME, tree_attention)
 AttentionMaskInterface.register(NAME, AttentionMaskInterface()["sdpa"])
+AttentionInterface.register(_EAGER_NAME, _tree_or_eager)
+AttentionMaskInterface.register(_EAGER_NAME, AttentionMaskInterface()["eager"])
