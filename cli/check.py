@@ -11,9 +11,11 @@ from ..data.files.snapshots import snapshot
 from ..data.inputs import data_files, steady_inputs
 from ..data.release_feed import as_warning, changes_since_current
 from ..data.sets import SetSource, beside_training, set_warnings
+from ..errors import UserError
 from ..evaluation.judge import wants_judge
 from ..evaluation.metrics import check_metric_names, load_metrics, named_metrics
 from ..launch.converters import check_architecture, check_programs
+from ..launch.topology import topology_of
 from ..methods import row_format
 from ..recipes import Recipe, load_recipe
 from ..recipes.secrets import sealed, step_env, warn_of_unset_variables
@@ -29,6 +31,7 @@ from ..worker.scorable_sets import require_scorable
 from .terminal import log_plainly, print_json, printable, quiet_libraries
 
 if TYPE_CHECKING:
+    from ..models.hardware import Hardware
     from ..worker.forecast import Forecast
 
 _SHOWN_CHARACTERS = 600
@@ -46,6 +49,8 @@ def command(arguments: Namespace) -> None:
     log_plainly()
     quiet_libraries()
     recipe = sealed(load_recipe(arguments.recipe, arguments.overrides))
+    if arguments.gpu is not None and arguments.time:
+        raise UserError("--time takes real steps on this machine, so it cannot be used with --gpu. Leave one out.")
     check_metric_names(recipe)
     warn_of_unset_variables(recipe)
     os.environ.update(step_env(recipe))
@@ -59,7 +64,8 @@ def command(arguments: Namespace) -> None:
         check_judge(recipe, weights=False)
     from ..models.sources import fill_defaults, resolve_start
 
-    start = resolve_start(recipe, weights=arguments.time)
+    hardware, sharded, elsewhere = _hardware(recipe, arguments.gpu)
+    start = resolve_start(recipe, weights=False)
     recipe = fill_defaults(recipe, start)
     if recipe.export.format:
         check_programs(recipe)
@@ -75,10 +81,13 @@ def command(arguments: Namespace) -> None:
         sets = _sets(recipe, data)
     from ..worker.forecast import forecast
 
-    plan = forecast(recipe, start, data)
+    plan = forecast(recipe, start, data, hardware, sharded)
     if arguments.time:
         from ..worker.trial import predict_seconds
 
+        if plan.shortage:
+            raise UserError(plan.shortage)
+        start = resolve_start(recipe)
         plan.train_seconds = round(predict_seconds(recipe, start, data, plan, _Silence()), 1)
     method = encoding(recipe.method)
     encoder = method.encoder(recipe, method.load_processor(data.processor, recipe))
@@ -86,8 +95,7 @@ def command(arguments: Namespace) -> None:
     changes = changes_since_current(recipe, data)
     warnings = [*data.summary.warnings, *(warning for one in sets.values() for warning in set_warnings(one, recipe))]
     warnings += [as_warning(change, recipe) for change in changes]
-    if plan.peak_memory_bytes > plan.available_memory_bytes:
-        warnings.append("It is unlikely to fit here. Lower data.max_length, or set model.quantization: 4bit.")
+    warnings += [*elsewhere, *plan.warnings]
     if arguments.json:
         more = {
             "warnings": warnings,
@@ -100,6 +108,26 @@ def command(arguments: Namespace) -> None:
         print_json(data.summary.model_dump() | plan.model_dump() | more, indent=2)
     else:
         _print(data, sets, plan, samples, warnings)
+
+
+def _hardware(recipe: Recipe, gpu: str | None) -> tuple["Hardware", bool, list[str]]:
+    """What to plan for, whether FSDP is asked for, and why this machine could not start the recipe."""
+    from ..models.hardware import Hardware
+
+    try:
+        topology = topology_of(recipe)
+        processes, machines, sharded = (
+            topology.processes or len(topology.gpus) or 1,
+            topology.machines,
+            topology.sharded,
+        )
+        problems = []
+    except UserError as error:
+        # A recipe is often checked on a smaller machine than the one that trains.
+        processes, machines, sharded, problems = 1, 1, recipe.compute.strategy == "fsdp", [str(error)]
+    if gpu is not None:
+        return Hardware.named(gpu, recipe), sharded, []
+    return Hardware.of_this_machine(recipe, processes, machines), sharded, problems
 
 
 def _sets(recipe: Recipe, data: PreparedData) -> dict[str, PreparedSet]:
@@ -136,6 +164,9 @@ def _print(
         "Memory": f"about {plan.peak_memory_bytes / 1e9:.1f} GB of {plan.available_memory_bytes / 1e9:.1f} GB "
         f"({plan.device})",
     }
+    if plan.processes > 1:
+        facts["Memory"] += " for each process"
+        facts["Processes"] = f"{plan.processes}, with {plan.strategy.upper()}, {plan.parallel_efficiency:.0%} efficient"
     if data.classes:
         facts["Classes"] = f"{len(data.classes.counts):,}"
     if sets:

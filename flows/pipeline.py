@@ -12,7 +12,6 @@ from prefect.runtime import flow_run
 from ..data.inputs import Files
 from ..errors import Overtaken, UserError
 from ..evaluation.plan import ScoringPlan
-from ..models.sources import fill_defaults
 from ..recipes import Recipe
 from ..recipes.methods import RECIPES, recipe_class
 from ..store.disk import naming_a_full_disk
@@ -60,8 +59,8 @@ def fine_tune(recipe: Recipe, fresh: bool) -> RunResult:
 def starting_point(recipe: Recipe) -> tuple[Recipe, StartingModel, Files]:
     log_through_prefect()
     files = preflight(recipe)
-    start = resolve_model(recipe)
-    return fill_defaults(recipe, start), start, files
+    recipe, start = resolve_model(recipe)
+    return recipe, start, files
 
 
 def train_and_release(

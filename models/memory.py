@@ -1,33 +1,21 @@
-"""Estimates the memory that training takes, and picks the size of a micro-batch from it."""
+"""Decides how training uses the memory: whether to shard, the size of a micro-batch, and when to refuse."""
 
-import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
-import torch
-
 from ..recipes import Recipe
-from .adapters import count_parameters
-from .devices import compute_dtype, current_device, memory_bytes
-from .loading import weights_dtype
+from .devices import current_device
+from .footprint import Footprint, footprint
+from .hardware import Hardware
 
-_LIBRARIES = 2**30
 _USABLE = 0.8
+# The estimate may be this much too high, so only a plan that exceeds the memory by more is refused.
+_ERROR = 1.15
 # Past these, a larger micro-batch is no faster.
 _ENOUGH_TOKENS = {"cpu": 2048}
 _ENOUGH_TOKENS_ELSEWHERE = 16384
-
-
-@dataclass(frozen=True)
-class Footprint:
-    """Bytes, for one process."""
-
-    fixed: int  # weights, gradients, optimizer state and the output head's work space
-    per_token: int
-    per_token_checkpointed: int
-
-    def peak(self, tokens: int, checkpointing: bool) -> int:
-        return self.fixed + tokens * (self.per_token_checkpointed if checkpointing else self.per_token)
+# The strategy is chosen before the rows are read, for a row of `data.max_length` or this many tokens.
+_LONG_ROW = 8192
 
 
 @dataclass(frozen=True)
@@ -36,41 +24,55 @@ class MemoryPlan:
     activation_checkpointing: bool
 
 
-def footprint(model: Any, recipe: Recipe) -> Footprint:
-    config = model.config.get_text_config()
-    trainable, total = (counts.total() for counts in count_parameters(model))
-    # A config of the user's own may call them otherwise.
-    hidden, layers = getattr(config, "hidden_size", 768), getattr(config, "num_hidden_layers", 12)
-    inner = getattr(config, "intermediate_size", None) or 4 * hidden
-    inner = max(inner) if isinstance(inner, list) else inner
-    embeddings = config.vocab_size * hidden * (1 if getattr(config, "tie_word_embeddings", True) else 2)
-    stored = weights_dtype(recipe).itemsize
-    packed = {"none": stored, "8bit": 1, "4bit": 0.53}[recipe.model.quantization]
-    frozen = total - trainable
-    weights = min(embeddings, frozen) * stored + max(frozen - embeddings, 0) * packed
-    # A trained parameter is held four times in float32: itself, its gradient, and Adam's two moments.
-    shards = int(os.environ.get("WORLD_SIZE", 1)) if os.environ.get("ACCELERATE_USE_FSDP") == "true" else 1
-    fixed = _LIBRARIES + (weights + 16 * trainable) / shards
-    # In 16 bits, norms and LoRA still keep float32 copies.
-    width = 4 if compute_dtype(recipe.model, current_device()) == torch.float32 else 3
-    layer = (10 * hidden + 4 * inner) * width
-    return Footprint(int(fixed), layers * layer, 2 * layer + layers * hidden * width)
+def with_strategy(model: Any, recipe: Recipe, hardware: Hardware, sharded: bool) -> Hardware:
+    """`sharded` is whether the recipe or its accelerate config asks for FSDP. `auto` takes it where DDP would not fit."""
+    compute = recipe.compute
+    if not sharded and compute.strategy == "auto" and compute.accelerate_config is None:
+        row = min(recipe.data.max_length or _LONG_ROW, _LONG_ROW)
+        needed = footprint(model, recipe, hardware).peak(row, compute.activation_checkpointing is not False)
+        sharded = needed > _USABLE * hardware.memory
+    return replace(hardware, sharded=sharded and hardware.processes > 1)
 
 
-def plan_memory(cost: Footprint, recipe: Recipe, longest_row: int) -> MemoryPlan:
-    compute, device = recipe.compute, current_device()
-    room = _USABLE * memory_bytes(device) - cost.fixed
+def plan_memory(cost: Footprint, recipe: Recipe, longest_row: int, hardware: Hardware | None = None) -> MemoryPlan:
+    compute, hardware = recipe.compute, hardware or Hardware.of_this_process(recipe)
+    usable = _USABLE * hardware.memory
     checkpointing = compute.activation_checkpointing
     if checkpointing == "auto":
         asked = compute.micro_batch_tokens if isinstance(compute.micro_batch_tokens, int) else 0
-        checkpointing = max(longest_row, asked) * cost.per_token > room
+        checkpointing = cost.peak(max(longest_row, asked), False) > usable
     tokens = compute.micro_batch_tokens
     if tokens == "auto":
-        fitting = int(room / (cost.per_token_checkpointed if checkpointing else cost.per_token))
-        enough = _ENOUGH_TOKENS.get(device.type, _ENOUGH_TOKENS_ELSEWHERE)
-        # Room past the longest row lets rows that share a long prompt run together.
-        tokens = max(1, min(fitting, max(enough, longest_row + enough // 2)))
+        per_token = cost.per_token_checkpointed if checkpointing else cost.per_token
+        fitting = int((usable - cost.peak(0, checkpointing)) / per_token)
+        enough = _ENOUGH_TOKENS.get(hardware.kind, _ENOUGH_TOKENS_ELSEWHERE)
+        # The longest row runs in any case. Room past it lets rows that share a long prompt run together.
+        tokens = max(longest_row, min(fitting, max(enough, longest_row + enough // 2)))
     return MemoryPlan(tokens, checkpointing)
+
+
+def shortage(cost: Footprint, recipe: Recipe, longest_row: int, hardware: Hardware) -> str | None:
+    """Why the longest row cannot be trained on even alone, and what would help."""
+    compute = recipe.compute
+    checkpointing = compute.activation_checkpointing is not False
+    needed = cost.peak(longest_row, checkpointing)
+    # An accelerate config may move weights to the host, which the estimate does not know.
+    if needed <= _ERROR * hardware.memory or compute.micro_batch_tokens != "auto" or compute.accelerate_config:
+        return None
+    rows_decide = cost.peak(0, checkpointing) <= hardware.memory
+    fixes = {
+        "set compute.activation_checkpointing: auto": rows_decide and not checkpointing,
+        "lower data.max_length": rows_decide,
+        "set compute.strategy: fsdp": hardware.processes > 1 and not hardware.sharded,
+        "set lora.enabled: true": not recipe.lora.enabled,
+        "set model.quantization: 4bit": recipe.lora.enabled and recipe.model.quantization != "4bit",
+    }
+    larger = "use more GPUs or larger ones" if hardware.kind == "cuda" else "use a larger machine"
+    advice = ", ".join([*(fix for fix, helps in fixes.items() if helps), f"or {larger}"]).removeprefix("or ")
+    return (
+        f"Training needs about {needed / 1e9:.1f} GB on {hardware}, which has {hardware.memory / 1e9:.1f} GB. "
+        f"{advice[0].upper()}{advice[1:]}. To try anyway, set compute.micro_batch_tokens to a number."
+    )
 
 
 def scoring_tokens(recipe: Recipe) -> int:

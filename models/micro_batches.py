@@ -84,7 +84,7 @@ def _packed(items: Sequence[BatchItem], budget: int) -> Batches:
 def unshared_tokens(batch: Sequence[BatchItem], packed: bool) -> int:
     """What a micro-batch computes without prefix sharing."""
     lengths = [len(sequence) for item in batch for sequence in item.sequences]
-    return sum(lengths) if packed else len(lengths) * max(lengths)
+    return sum(lengths) if packed else len(lengths) * max(lengths, default=0)
 
 
 def for_ranks(batches: Batches, ranks: int) -> Batches:

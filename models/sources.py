@@ -56,6 +56,23 @@ def resolve_start(recipe: Recipe, token: str | None = None, weights: bool = True
     return start
 
 
+def lacks_weights(start: StartingModel) -> bool:
+    """Whether `resolve_start` has more to download."""
+    sources = (start.base, start.adapter, *start.others.values())
+    return any(source and source.hub_id and source.path and not has_weights(source.path) for source in sources)
+
+
+def is_large(base: ModelSource) -> bool:
+    """Whether its config suggests half a billion parameters or more."""
+    config = json.loads((base.path / "config.json").read_bytes()) if base.path else {}
+    config = config.get("text_config") or config
+    hidden, layers = (
+        next((size for name in names if isinstance(size := config.get(name), int)), 0)
+        for names in (("hidden_size", "n_embd", "d_model"), ("num_hidden_layers", "n_layer", "n_layers", "num_layers"))
+    )
+    return 12 * layers * hidden**2 >= 5e8
+
+
 def fill_defaults(recipe: R, start: StartingModel) -> R:
     """The recipe with each default that depends on something else filled in."""
     recipe = recipe.model_copy(deep=True)

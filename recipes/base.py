@@ -316,7 +316,8 @@ class ComputeSettings(Settings):
     )
     strategy: Literal["auto", "ddp", "fsdp"] = Field(
         "auto",
-        description="ddp copies the model to each GPU, and fsdp shards it. auto: ddp, or as `accelerate_config` says.",
+        description="ddp copies the model to each GPU, and fsdp shards it. auto: fsdp if the model does not fit one "
+        "GPU, or as `accelerate_config` says.",
     )
     machines: int | None = Field(
         None, ge=1, description="Train on this many machines. The others run `tuneyard join`. Default: one."

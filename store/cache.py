@@ -32,6 +32,11 @@ def reference_folder(recipe: Recipe, key: str) -> Path:
     return cache_folder(recipe) / "reference" / key
 
 
+def fit_log(recipe: Recipe) -> Path:
+    cache_folder(recipe).mkdir(parents=True, exist_ok=True)
+    return cache_folder(recipe) / "fit.log"
+
+
 def audio_codes_file(recipe: Recipe, key: str) -> Path:
     return cache_folder(recipe) / "codes" / f"{key}.json"
 

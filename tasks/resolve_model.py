@@ -1,11 +1,20 @@
-"""Fetches the starting model, and pins it to its content."""
+"""Fetches the starting model and pins it to its content, unless it cannot be trained on this machine."""
 
 import logging
+import tempfile
+from pathlib import Path
 
+from ..errors import UserError
+from ..launch.commands import plain_command
 from ..launch.converters import check_architecture
-from ..models.sources import resolve_start
+from ..launch.topology import topology_of
+from ..models.sources import fill_defaults, is_large, lacks_weights, resolve_start
 from ..recipes import Recipe
+from ..store.cache import fit_log
 from ..store.records import StartingModel
+from ..store.runs import ReleaseLine
+from ..worker.jobs import Fit, FitJob
+from .runtime.jobs import run_jobs
 from .runtime.secrets import hub_token
 from .runtime.task import pipeline_task
 
@@ -13,9 +22,39 @@ logger = logging.getLogger(__name__)
 
 
 @pipeline_task
-def resolve_model(recipe: Recipe) -> StartingModel:
-    start = resolve_start(recipe, hub_token(recipe))
-    logger.info("Model: %s at %s", recipe.model.name, start.base.commit[:12])
+def resolve_model(recipe: Recipe) -> tuple[Recipe, StartingModel]:
+    """The recipe comes back with the defaults that depend on the model, among them the strategy."""
+    start = resolve_start(recipe, hub_token(recipe), weights=False)
     if recipe.export.format:
         check_architecture(start.base)
-    return start
+    filled = fill_defaults(recipe, start)
+    # Finding out takes a process of its own, which a small model is spared.
+    if is_large(start.base) and _needs_sharding(filled, start):
+        logger.info("The model does not fit one device, so it is sharded: compute.strategy is fsdp.")
+        filled.compute.strategy = "fsdp"
+    if lacks_weights(start):
+        start = resolve_start(recipe, hub_token(recipe))
+    logger.info("Model: %s at %s", recipe.model.name, start.base.commit[:12])
+    return filled, start
+
+
+def _needs_sharding(recipe: Recipe, start: StartingModel) -> bool:
+    """Whether the model must be sharded although the recipe does not say so. Refuses one that cannot fit."""
+    topology, releases = topology_of(recipe), ReleaseLine.of(recipe)
+    with tempfile.TemporaryDirectory(prefix="tuneyard-fit-") as folder:
+        job = FitJob(
+            recipe=recipe,
+            start=start,
+            processes=topology.processes or len(topology.gpus) or 1,
+            machines=topology.machines,
+            sharded=topology.sharded,
+            out=Path(folder) / "fit.json",
+        )
+        run_jobs([job], plain_command(recipe), fit_log(recipe))
+        fit = Fit.model_validate_json(job.out.read_bytes())
+    if fit.shortage:
+        # A run that was trained on a larger machine may only be scored, judged or published here.
+        if not any(run.training() and run.info().start.base.commit == start.base.commit for run in releases.runs()):
+            raise UserError(fit.shortage)
+        logger.warning("%s", fit.shortage)
+    return fit.sharded and not topology.sharded

@@ -2,15 +2,17 @@
 
 import warnings
 from itertools import islice
+from typing import Any
 
 from pydantic import Field
 
 from ..methods import encoding, load_method
 from ..methods.loading import base_model
 from ..models.adapters import count_parameters
-from ..models.devices import current_device, memory_bytes
+from ..models.footprint import footprint
+from ..models.hardware import Hardware
 from ..models.loading import META
-from ..models.memory import footprint, plan_memory
+from ..models.memory import plan_memory, shortage, with_strategy
 from ..models.micro_batches import BatchItem, cut, cut_packed, unshared_tokens
 from ..models.sharing.forward import config_obstacle
 from ..models.sharing.trie import count_nodes
@@ -21,6 +23,7 @@ from ..training.arguments import check_settings
 from ..training.order import StepLoader, total_steps
 
 _STEPS_SAMPLED = 50
+_LOW_EFFICIENCY = 0.6
 
 
 class Forecast(Record):
@@ -28,50 +31,85 @@ class Forecast(Record):
     trainable_parameters: int
     total_parameters: int
     device: str
+    processes: int  # over all machines
+    strategy: str  # ddp or fsdp
     micro_batch_tokens: int
     activation_checkpointing: bool
     peak_memory_bytes: int  # an estimate, for one process
     available_memory_bytes: int
     shared_fraction: float  # the share of tokens that prefix sharing saves
+    parallel_efficiency: (
+        float  # one process's tokens, over those that all could compute while they wait for the busiest
+    )
     train_seconds: float | None = None  # predicted from a trial, where one was made
     step_tokens: list[int] = Field(exclude=True)  # those computed in each of the first steps
+    shortage: str | None = Field(exclude=True)  # why a run would be refused
+    warnings: list[str] = Field(exclude=True)
 
 
-def forecast(recipe: Recipe, start: StartingModel, data: PreparedData) -> Forecast:
+def model_without_weights(recipe: Recipe, start: StartingModel, processor: Any) -> Any:
+    with META, warnings.catch_warnings(action="ignore"):
+        model = base_model(recipe, start.base.path, processor, device=META)
+        return load_method(recipe.method).make_trainable(model, recipe, [])
+
+
+def forecast(recipe: Recipe, start: StartingModel, data: PreparedData, hardware: Hardware, sharded: bool) -> Forecast:
+    """`sharded` is whether FSDP is asked for."""
     check_settings(recipe)
     method = load_method(recipe.method)
-    processor = encoding(recipe.method).load_processor(data.processor, recipe)
-    with META, warnings.catch_warnings(action="ignore"):
-        model = method.make_trainable(base_model(recipe, start.base.path, processor, device=META), recipe, [])
-    cost = footprint(model, recipe)
-    plan = plan_memory(cost, recipe, data.summary.lengths["max"])
+    model = model_without_weights(recipe, start, encoding(recipe.method).load_processor(data.processor, recipe))
+    hardware, longest = with_strategy(model, recipe, hardware, sharded), data.summary.lengths["max"]
+    cost = footprint(model, recipe, hardware)
+    plan = plan_memory(cost, recipe, longest, hardware)
     shares = method.shares_prefixes and recipe.compute.share_prefixes is not False
     shares = shares and config_obstacle(model.config.get_text_config()) is None
     packs, budget = method.packs_rows(model), plan.micro_batch_tokens
 
-    def computed(batch: list[BatchItem]) -> int:
-        sequences = [sequence for item in batch for sequence in item.sequences]
-        return count_nodes(sequences) if shares else unshared_tokens(batch, packs)
+    def computed(items: list[BatchItem], ranks: int) -> list[int]:
+        """The tokens of each micro-batch."""
+        batches = cut_packed(items, budget, ranks) if packs else cut(items, budget, lambda length: shares, ranks)
+        return [
+            count_nodes([row for item in batch for row in item.sequences]) if shares else unshared_tokens(batch, packs)
+            for batch in batches
+        ]
 
-    count = total_steps(recipe.train, data.summary.rows.train)
-    tokens, largest, steps = 0, data.summary.lengths["max"], []
+    count, ranks = total_steps(recipe.train, data.summary.rows.train), hardware.processes
+    tokens, largest, steps, waited = 0, longest, [], 0
     for step in islice(StepLoader(data.split("train"), recipe), min(_STEPS_SAMPLED, count)):
         items = [item for record in step for item in method.trainer.items_of(record)]
         tokens += sum(len(sequence) for item in items for sequence in item.sequences)
-        batches = cut_packed(items, budget) if packs else cut(items, budget, lambda length: shares)
-        sizes = list(map(computed, batches))
+        alone = computed(items, 1)
+        sizes = computed(items, ranks) if ranks > 1 else alone
         largest = max(largest, *sizes)
-        steps.append(sum(sizes))
+        steps.append(sum(alone))
+        waited += ranks * sum(max(sizes[first : first + ranks]) for first in range(0, len(sizes), ranks))
+    peak, efficiency = cost.peak(largest, plan.activation_checkpointing), min(1.0, sum(steps) / waited)
+    found = []
+    if problem := shortage(cost, recipe, longest, hardware):
+        found.append(problem)
+    elif peak > hardware.memory:
+        found.append("It is unlikely to fit here. Lower data.max_length, or set model.quantization: 4bit.")
+    if efficiency < _LOW_EFFICIENCY:
+        found.append(
+            f"train.batch_size is {recipe.train.batch_size}, which is too small for {ranks} devices: they would do the "
+            f"work of {efficiency * ranks:.1f}, since each computes the shared prefixes again or waits for rows. "
+            + ("Raise it." if hardware.sharded else "Raise it, or lower compute.processes.")
+        )
     trainable, total = count_parameters(model)
     return Forecast(
         steps=count,
         trainable_parameters=trainable.total(),
         total_parameters=total.total(),
-        device=current_device().type,
+        device=hardware.kind,
+        processes=ranks,
+        strategy="fsdp" if hardware.sharded else "ddp",
         micro_batch_tokens=plan.micro_batch_tokens,
         activation_checkpointing=plan.activation_checkpointing,
-        peak_memory_bytes=cost.peak(largest, plan.activation_checkpointing),
-        available_memory_bytes=memory_bytes(current_device()),
+        peak_memory_bytes=peak,
+        available_memory_bytes=hardware.memory,
         shared_fraction=max(0.0, 1 - sum(steps) / tokens),
+        parallel_efficiency=efficiency,
         step_tokens=steps,
+        shortage=problem,
+        warnings=found,
     )

@@ -1,0 +1,142 @@
+"""Estimates the memory that training takes, from a model's shapes. Its weights need not be loaded."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from peft.tuners.lora import LoraLayer, ParamWrapper
+from torch import nn
+from transformers.pytorch_utils import Conv1D
+
+from ..recipes import Recipe
+from .adapters import without_adapter
+from .hardware import Hardware
+
+# Python and its libraries on a CPU; CUDA's context and work spaces on a GPU.
+LIBRARIES = 2**30
+# With the scales of each block.
+_QUANTISED_BYTES = {"8bit": 1.0, "4bit": 0.516}
+# What an optimizer keeps for a parameter, by a word in its name. Adam keeps two float32 numbers.
+_OPTIMIZER_BYTES = {"sgd": 0, "adafactor": 0, "4bit": 1, "8bit": 2, "bnb": 2, "lion": 4, "rmsprop": 4, "adagrad": 4}
+_ADAM_BYTES = 8
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """Bytes, for one process."""
+
+    fixed: int  # weights, gradients, optimizer state and work spaces
+    per_token: int
+    per_token_checkpointed: int
+    saved_by_checkpointing: int = 0  # the part of `fixed` that checkpointing frees
+
+    def peak(self, tokens: int, checkpointing: bool) -> int:
+        if checkpointing:
+            return self.fixed - self.saved_by_checkpointing + tokens * self.per_token_checkpointed
+        return self.fixed + tokens * self.per_token
+
+
+def footprint(model: Any, recipe: Recipe, hardware: Hardware | None = None) -> Footprint:
+    """`model` is ready to train, with its adapter. By default, the hardware is this process's."""
+    hardware = hardware or Hardware.of_this_process(recipe)
+    model = without_adapter(model)
+    config = model.config.get_text_config()
+    # A config of the user's own may call them otherwise.
+    hidden, layers = getattr(config, "hidden_size", 768), getattr(config, "num_hidden_layers", 12)
+    # Trained weights are float32, and so is what they add to each token's state.
+    state_width = hardware.dtype.itemsize if recipe.lora.enabled or hardware.sharded else 4
+    activations = _activations(model, recipe, hardware, hidden, layers)
+    # PEFT adds an adapter on experts to a copy of their weights, which the backward pass needs.
+    merged_experts = hardware.dtype.itemsize * sum(
+        math.prod(module.get_param().shape) for module in model.modules() if isinstance(module, ParamWrapper)
+    )
+    return Footprint(
+        fixed=int(LIBRARIES + _weights_and_state(model, recipe, hardware, layers) + merged_experts),
+        per_token=int(activations),
+        per_token_checkpointed=int(1.5 * activations / layers + layers * hidden * state_width),
+        saved_by_checkpointing=int(merged_experts * max(0, 1 - 2 / layers)),
+    )
+
+
+def _weights_and_state(model: Any, recipe: Recipe, hardware: Hardware, layers: int) -> float:
+    width = hardware.dtype.itemsize
+    head = model.get_output_embeddings()
+    outer = {
+        id(weights): weights for part in (model.get_input_embeddings(), head) if part for weights in part.parameters()
+    }
+    # bitsandbytes replaces linear layers only. Experts are not, and keep their 16 bits.
+    linear = {id(module.weight) for module in model.modules() if isinstance(module, nn.Linear | Conv1D)} - set(outer)
+    packed = _QUANTISED_BYTES.get(recipe.model.quantization)
+    stored = width if recipe.lora.enabled else 4
+    frozen, trained = 0.0, 0
+    for weights in model.parameters():
+        if weights.requires_grad:
+            trained += weights.numel()
+        else:
+            frozen += _count(weights) * (packed if packed and id(weights) in linear else stored)
+    # The weight and its gradient, in float32.
+    own = frozen + trained * (8 + _optimizer_bytes(recipe))
+    trained_outer = [weights.numel() for weights in outer.values() if weights.requires_grad]
+    # A trained head's gradient is summed apart, before it is added.
+    head_gradient = 4 * max(trained_outer, default=0)
+    if not hardware.sharded:
+        casts = width if width < 4 else 0
+        buckets = 4 if hardware.processes > 1 else 0
+        return own + (trained - sum(trained_outer)) * casts + trained * buckets + head_gradient
+    whole_outer = sum(weights.numel() for weights in outer.values())
+    trained_layer = (trained - sum(trained_outer)) / layers
+    layer = max(0.0, frozen - (whole_outer - sum(trained_outer)) * stored) / layers + trained_layer * width
+    # The embeddings and the head stay gathered. So does the layer at work, and the next arrives in a buffer.
+    gathered = whole_outer * width + 3 * layer
+    return own / hardware.processes + gathered + head_gradient + (sum(trained_outer) + trained_layer) * (width + 4)
+
+
+def _count(weights: Any) -> int:
+    """Two 4-bit weights share a byte."""
+    packed = getattr(weights, "quant_state", None)
+    return packed.shape.numel() if packed else weights.numel()
+
+
+def _optimizer_bytes(recipe: Recipe) -> int:
+    name = (recipe.train.optim or "").lower()
+    return next((size for word, size in _OPTIMIZER_BYTES.items() if word in name), _ADAM_BYTES)
+
+
+def _activations(model: Any, recipe: Recipe, hardware: Hardware, hidden: int, layers: int) -> float:
+    """What a token leaves for the backward pass, in all layers."""
+    config, width = model.config.get_text_config(), hardware.dtype.itemsize
+
+    def size(*names: str) -> int:
+        found = next((value for name in names if (value := getattr(config, name, None))), 0)
+        return max(found) if isinstance(found, list | tuple) else found
+
+    heads = size("num_attention_heads") or 12
+    head_size = size("head_dim") or hidden // heads
+    key_heads = size("num_key_value_heads") or heads
+    # Queries, keys, values and the result.
+    kept = layers * 2 * (heads + key_heads) * head_size * width
+    # Towers for images or sound see other tokens.
+    text = model if config is model.config else model.get_decoder()
+    for name, module in text.named_modules():
+        weight = getattr(module, "weight", None)
+        if "Norm" in type(module).__name__ and weight is not None:
+            per_head = {"q_norm": heads, "k_norm": key_heads}.get(name.rpartition(".")[2], 1)
+            # Norms compute in float32. A trained one keeps its result too.
+            kept += (
+                weight.numel() * (per_head if weight.numel() == head_size else 1) * (8 if weight.requires_grad else 4)
+            )
+        elif _keeps_its_input(module) and ".lora_" not in name and module is not model.get_output_embeddings():
+            kept += (module.nx if isinstance(module, Conv1D) else module.in_features) * width
+    inner = size("intermediate_size", "n_inner") or 4 * hidden
+    if chosen := size("num_experts_per_tok"):
+        # Each chosen expert gets a copy of the token, and its result is kept for the router's gradient.
+        own = chosen * (4 * (size("moe_intermediate_size") or inner) + 3 * hidden)
+        return kept + layers * width * (own + 3 * size("shared_expert_intermediate_size", "shared_intermediate_size"))
+    # The gate, its activation and the value that it multiplies.
+    return kept + layers * width * 3 * inner
+
+
+def _keeps_its_input(module: Any) -> bool:
+    if isinstance(module, LoraLayer):
+        return isinstance(module.get_base_layer(), nn.Linear | Conv1D) and not isinstance(module, ParamWrapper)
+    return isinstance(module, nn.Linear | Conv1D) and module.weight.requires_grad
