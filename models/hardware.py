@@ -17,7 +17,7 @@ _GPUS = {
     **{"A40": 48, "A6000": 48, "L40": 48, "L40S": 48, "A100": 80, "H100": 80, "H200": 141, "B200": 180},
 }
 _WITHOUT_BFLOAT16 = ("T4", "V100")
-_NAMED = re.compile(r"(?:(?P<count>[1-9]\d{0,4})[X×])?(?P<name>[A-Z]\w*?)??-?(?:(?P<size>[1-9]\d{0,3})GB)?")
+_NAMED = re.compile(rf"(?:(?P<count>[1-9]\d{{0,3}})[X×])?(?P<name>{'|'.join(_GPUS)})?-?(?:(?P<size>[1-9]\d{{0,3}})GB)?")
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ class Hardware:
         """As in H100, 8xA100-40GB or 2x24GB. The count is of one machine's GPUs."""
         found = _NAMED.fullmatch(text.upper().replace(" ", ""))
         name, size = (found["name"], found["size"]) if found else (None, None)
-        if not found or not (name in _GPUS or (size and not name)):
+        if not found or not (name or size):
             raise UserError(
                 f'--gpu: "{text}" is not known. Give a size such as 24GB or 8x80GB, or one of {", ".join(_GPUS)}.'
             )

@@ -25,7 +25,7 @@ class MemoryPlan:
 
 
 def with_strategy(model: Any, recipe: Recipe, hardware: Hardware, sharded: bool) -> Hardware:
-    """`sharded` is whether the recipe or its accelerate config asks for FSDP. `auto` takes it where DDP would not fit."""
+    """`sharded` is whether FSDP is asked for. `auto` takes it where DDP would not fit."""
     compute = recipe.compute
     if not sharded and compute.strategy == "auto" and compute.accelerate_config is None:
         row = min(recipe.data.max_length or _LONG_ROW, _LONG_ROW)

@@ -1,0 +1,77 @@
+"""Models that are too large for one device are planned from their config. No test has their weights."""
+
+from pathlib import Path
+
+import pytest
+from huggingface_hub import try_to_load_from_cache
+from transformers import AutoConfig
+
+from support.tiny import make_tokenizer
+from tuneyard.errors import UserError
+from tuneyard.flows import sft_flow
+from tuneyard.models import hardware
+from tuneyard.tasks.resolve_model import resolve_model
+
+RECIPE_70B = Path(__file__).parents[2] / "examples" / "sft" / "gpu" / "llama-70b.yaml"
+LLAMA_70B = {"hidden_size": 8192, "intermediate_size": 28672, "num_hidden_layers": 80, "num_attention_heads": 64}
+LLAMA_1B = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16, "num_attention_heads": 32}
+
+
+def without_weights(folder, sizes):
+    config = AutoConfig.for_model(
+        "llama", vocab_size=128256, num_key_value_heads=8, max_position_embeddings=8192, **sizes
+    )
+    config.save_pretrained(folder)
+    make_tokenizer().save_pretrained(folder)
+    return folder
+
+
+def test_the_70b_recipe_fits_the_gpus_that_it_names_and_not_one_of_them(tuneyard, tmp_path):
+    arguments = [
+        RECIPE_70B,
+        f"model.name={without_weights(tmp_path / 'model', LLAMA_70B)}",
+        "output_dir=runs",
+        "--json",
+    ]
+    plan = tuneyard("check", *arguments, "compute.strategy=auto", "--gpu", "8xH100").json
+    assert (plan["device"], plan["processes"], plan["strategy"]) == ("cuda", 8, "fsdp")
+    assert round(plan["total_parameters"] / 1e9) == 71
+    # An eighth of 141 GB of weights, at least.
+    assert 17.6e9 < plan["peak_memory_bytes"] < 0.8 * plan["available_memory_bytes"] == 64e9
+    assert not any("GB" in warning for warning in plan["warnings"])
+    alone = tuneyard("check", *arguments, "--gpu", "H100").json
+    assert "on one GPU, which has 80.0 GB. Set model.quantization: 4bit, or use more GPUs" in alone["warnings"][-1]
+
+
+def test_check_warns_when_the_devices_would_mostly_repeat_a_shared_prompt(tuneyard, sft_recipe):
+    sft_recipe()
+    arguments = ["colours.yaml", "data.system_prompt=" + "You name colours. " * 20, "--gpu", "8xH100", "--json"]
+    plan = tuneyard("check", *arguments).json
+    assert plan["strategy"] == "ddp" and plan["parallel_efficiency"] < 0.4
+    assert "train.batch_size is 8, which is too small for 8 devices" in plan["warnings"][-1]
+    unshared = tuneyard("check", *arguments, "compute.share_prefixes=false").json
+    assert unshared["parallel_efficiency"] > 0.9 and not any("too small" in text for text in unshared["warnings"])
+
+
+def test_a_model_that_cannot_fit_is_refused_before_its_weights_are_fetched(
+    hub, inline_jobs, sft_recipe, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(hardware, "memory_bytes", lambda device: 4 * 10**9)
+    (without_weights(tmp_path / "model", LLAMA_1B) / "model.safetensors").write_bytes(b"large")
+    hub.seed("maker/large", tmp_path / "model")
+    with pytest.raises(UserError, match=r"needs about \d+\.\d GB on one process, which has 4\.0 GB"):
+        sft_flow(sft_recipe("model.name=maker/large"))
+    assert inline_jobs == ["fit"]
+    assert try_to_load_from_cache("maker/large", "config.json")
+    assert not try_to_load_from_cache("maker/large", "model.safetensors")
+
+
+@pytest.mark.parametrize(
+    ("gigabytes", "asked", "strategy"), [(256, "auto", "auto"), (64, "auto", "fsdp"), (64, "ddp", "ddp")]
+)
+def test_auto_shards_only_what_does_not_fit(inline_jobs, sft_recipe, tmp_path, monkeypatch, gigabytes, asked, strategy):
+    # The weights take 6 GB in float32, and each of eight processes has an eighth of the memory.
+    monkeypatch.setattr(hardware, "memory_bytes", lambda device: gigabytes * 10**9)
+    model = without_weights(tmp_path / "model", LLAMA_1B)
+    recipe, _ = resolve_model(sft_recipe(f"model.name={model}", "compute.processes=8", f"compute.strategy={asked}"))
+    assert recipe.compute.strategy == strategy
