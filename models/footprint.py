@@ -13,7 +13,7 @@ from .adapters import without_adapter
 from .hardware import Hardware
 
 # Python and its libraries on a CPU; CUDA's context and work spaces on a GPU.
-LIBRARIES = 2**30
+_LIBRARIES = 2**30
 # With the scales of each block.
 _QUANTISED_BYTES = {"8bit": 1.0, "4bit": 0.516}
 # What an optimizer keeps for a parameter, by a word in its name. Adam keeps two float32 numbers.
@@ -29,6 +29,7 @@ class Footprint:
     per_token: int
     per_token_checkpointed: int
     saved_by_checkpointing: int = 0  # the part of `fixed` that checkpointing frees
+    scoring: int = 0  # the weights while the trained model is scored
 
     def peak(self, tokens: int, checkpointing: bool) -> int:
         if checkpointing:
@@ -50,45 +51,70 @@ def footprint(model: Any, recipe: Recipe, hardware: Hardware | None = None) -> F
     merged_experts = hardware.dtype.itemsize * sum(
         math.prod(module.get_param().shape) for module in model.modules() if isinstance(module, ParamWrapper)
     )
+    training, scoring = _weights_and_state(model, recipe, hardware, layers)
     return Footprint(
-        fixed=int(LIBRARIES + _weights_and_state(model, recipe, hardware, layers) + merged_experts),
+        fixed=int(_LIBRARIES + training + merged_experts),
         per_token=int(activations),
         per_token_checkpointed=int(1.5 * activations / layers + layers * hidden * state_width),
         saved_by_checkpointing=int(merged_experts * max(0, 1 - 2 / layers)),
+        scoring=int(_LIBRARIES + scoring),
     )
 
 
-def _weights_and_state(model: Any, recipe: Recipe, hardware: Hardware, layers: int) -> float:
-    width = hardware.dtype.itemsize
-    head = model.get_output_embeddings()
-    outer = {
-        id(weights): weights for part in (model.get_input_embeddings(), head) if part for weights in part.parameters()
-    }
+@dataclass
+class _Weights:
+    frozen_bytes: float = 0
+    trained: int = 0  # parameters
+
+
+def _weights_by_part(model: Any, recipe: Recipe, width: int) -> tuple[_Weights, _Weights, _Weights]:
+    """Those of the embeddings and the head, of towers for images or sound, and of the decoder's layers."""
+    ends = filter(None, (model.get_input_embeddings(), model.get_output_embeddings()))
+    in_ends = {id(weights) for module in ends for weights in module.parameters()}
+    in_text = {id(weights) for weights in _text_model(model).parameters()}
     # bitsandbytes replaces linear layers only. Experts are not, and keep their 16 bits.
-    linear = {id(module.weight) for module in model.modules() if isinstance(module, nn.Linear | Conv1D)} - set(outer)
+    linear = {id(module.weight) for module in model.modules() if isinstance(module, nn.Linear | Conv1D)} - in_ends
     packed = _QUANTISED_BYTES.get(recipe.model.quantization)
     stored = width if recipe.lora.enabled else 4
-    frozen, trained = 0.0, 0
+    outer, towers, decoder = _Weights(), _Weights(), _Weights()
     for weights in model.parameters():
+        part = outer if id(weights) in in_ends else decoder if id(weights) in in_text else towers
         if weights.requires_grad:
-            trained += weights.numel()
+            part.trained += weights.numel()
         else:
-            frozen += _count(weights) * (packed if packed and id(weights) in linear else stored)
-    # The weight and its gradient, in float32.
-    own = frozen + trained * (8 + _optimizer_bytes(recipe))
-    trained_outer = [weights.numel() for weights in outer.values() if weights.requires_grad]
+            part.frozen_bytes += _count(weights) * (packed if packed and id(weights) in linear else stored)
+    return outer, towers, decoder
+
+
+def _weights_and_state(model: Any, recipe: Recipe, hardware: Hardware, layers: int) -> tuple[float, float]:
+    """The bytes of a process in training, and in scoring."""
+    width, ranks = hardware.dtype.itemsize, hardware.processes
+    outer, towers, decoder = parts = _weights_by_part(model, recipe, width)
+    frozen, trained = sum(part.frozen_bytes for part in parts), sum(part.trained for part in parts)
+    # A trained weight and its gradient are float32. Autocast keeps a 16-bit copy for the backward pass.
+    state, cast = 8 + _optimizer_bytes(recipe), width if width < 4 else 0
     # A trained head's gradient is summed apart, before it is added.
-    head_gradient = 4 * max(trained_outer, default=0)
+    head = model.get_output_embeddings()
+    apart = 4 * sum(weights.numel() for weights in head.parameters() if weights.requires_grad) if head else 0
     if not hardware.sharded:
-        casts = width if width < 4 else 0
-        buckets = 4 if hardware.processes > 1 else 0
-        return own + (trained - sum(trained_outer)) * casts + trained * buckets + head_gradient
-    whole_outer = sum(weights.numel() for weights in outer.values())
-    trained_layer = (trained - sum(trained_outer)) / layers
-    layer = max(0.0, frozen - (whole_outer - sum(trained_outer)) * stored) / layers + trained_layer * width
-    # The embeddings and the head stay gathered. So does the layer at work, and the next arrives in a buffer.
-    gathered = whole_outer * width + 3 * layer
-    return own / hardware.processes + gathered + head_gradient + (sum(trained_outer) + trained_layer) * (width + 4)
+        buckets = 4 * trained if ranks > 1 else 0
+        return frozen + trained * state + (trained - outer.trained) * cast + buckets + apart, frozen + trained * width
+    # The layer at work is whole, as is the next, and the buffer in which that arrives.
+    layer_bytes = decoder.frozen_bytes + (0 if recipe.lora.enabled else decoder.trained * width)
+    gathered = 3 * layer_bytes / layers
+    # Only the first machine scores.
+    scoring = frozen + trained * width - layer_bytes * (1 - hardware.machines / ranks) + gathered
+    if recipe.lora.enabled:
+        whole = outer.frozen_bytes + towers.frozen_bytes + trained * (state + cast)
+        return whole + decoder.frozen_bytes / ranks + gathered + apart, scoring
+    whole = towers.frozen_bytes + towers.trained * (state + cast)
+    # A gathered weight's gradient is whole too, and is summed over the ranks in float32.
+    gathered += outer.trained * width + (outer.trained + decoder.trained / layers) * (width + 4)
+    return whole + (outer.trained + decoder.trained) * state / ranks + gathered, scoring
+
+
+def _text_model(model: Any) -> Any:
+    return model if model.config.get_text_config() is model.config else model.get_decoder()
 
 
 def _count(weights: Any) -> int:
@@ -116,8 +142,7 @@ def _activations(model: Any, recipe: Recipe, hardware: Hardware, hidden: int, la
     # Queries, keys, values and the result.
     kept = layers * 2 * (heads + key_heads) * head_size * width
     # Towers for images or sound see other tokens.
-    text = model if config is model.config else model.get_decoder()
-    for name, module in text.named_modules():
+    for name, module in _text_model(model).named_modules():
         weight = getattr(module, "weight", None)
         if "Norm" in type(module).__name__ and weight is not None:
             per_head = {"q_norm": heads, "k_norm": key_heads}.get(name.rpartition(".")[2], 1)

@@ -27,11 +27,15 @@ class MemoryPlan:
 def with_strategy(model: Any, recipe: Recipe, hardware: Hardware, sharded: bool) -> Hardware:
     """`sharded` is whether FSDP is asked for. `auto` takes it where DDP would not fit."""
     compute = recipe.compute
-    if not sharded and compute.strategy == "auto" and compute.accelerate_config is None:
+    if not sharded and compute.strategy == "auto" and compute.accelerate_config is None and _can_be_sharded(recipe):
         row = min(recipe.data.max_length or _LONG_ROW, _LONG_ROW)
         needed = footprint(model, recipe, hardware).peak(row, compute.activation_checkpointing is not False)
         sharded = needed > _USABLE * hardware.memory
     return replace(hardware, sharded=sharded and hardware.processes > 1)
+
+
+def _can_be_sharded(recipe: Recipe) -> bool:
+    return recipe.model.quantization != "8bit"
 
 
 def plan_memory(cost: Footprint, recipe: Recipe, longest_row: int, hardware: Hardware | None = None) -> MemoryPlan:
@@ -57,13 +61,20 @@ def shortage(cost: Footprint, recipe: Recipe, longest_row: int, hardware: Hardwa
     checkpointing = compute.activation_checkpointing is not False
     needed = cost.peak(longest_row, checkpointing)
     # An accelerate config may move weights to the host, which the estimate does not know.
-    if needed <= _ERROR * hardware.memory or compute.micro_batch_tokens != "auto" or compute.accelerate_config:
+    if compute.micro_batch_tokens != "auto" or compute.accelerate_config:
         return None
+    if needed <= _ERROR * hardware.memory:
+        if cost.scoring <= _ERROR * hardware.memory:
+            return None
+        return (
+            f"The first machine scores the model alone, which needs about {cost.scoring / 1e9:.1f} GB on each of its "
+            f"devices, and they have {hardware.memory / 1e9:.1f} GB. Use machines with more GPUs, or larger ones."
+        )
     rows_decide = cost.peak(0, checkpointing) <= hardware.memory
     fixes = {
         "set compute.activation_checkpointing: auto": rows_decide and not checkpointing,
         "lower data.max_length": rows_decide,
-        "set compute.strategy: fsdp": hardware.processes > 1 and not hardware.sharded,
+        "set compute.strategy: fsdp": hardware.processes > 1 and not hardware.sharded and _can_be_sharded(recipe),
         "set lora.enabled: true": not recipe.lora.enabled,
         "set model.quantization: 4bit": recipe.lora.enabled and recipe.model.quantization != "4bit",
     }

@@ -146,8 +146,7 @@ class TrainSettings(Settings):
     )
     optim: NameOrCode = Field(
         None,
-        description="An optimizer by its transformers name, or module:Class. Default: AdamW; for a quantised model "
-        "on a GPU, paged 8-bit AdamW.",
+        description="An optimizer by its transformers name, or module:Class. Default: AdamW.",
     )
     optim_args: dict[str, Any] = Field(default_factory=dict, description="Keyword arguments for the optimizer.")
     lr_scheduler_type: str = Field("linear", description="The learning-rate schedule, by its transformers name.")
