@@ -19,9 +19,9 @@ def method_of(adapter: Path, config: dict[str, Any], base: Path | None) -> str:
     noted = (config.get("auto_mapping") or {}).get("base_model_class")
     name = noted or next(iter(base_config.get("architectures") or []), "")
     if model_type in auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES and not (noted or "").endswith("ForCausalLM"):
-        # Some of these are also trained on text alone. Such an adapter is saved with a tokenizer and no processor.
+        # These are also trained on text alone. Such an adapter is saved with a tokenizer and no processor.
         text_alone = any(adapter.glob("tokenizer*")) and not any(adapter.glob("*processor_config.json"))
-        return "sft" if text_alone and model_type in auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES else "vlm"
+        return "sft" if text_alone else "vlm"
     masked = name.endswith("ForMaskedLM") or model_type in auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES
     return "mlm" if masked and config.get("task_type") != "CAUSAL_LM" else "sft"
 

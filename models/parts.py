@@ -17,9 +17,8 @@ def towers(model: Any) -> dict[str, nn.Module]:
     text = [names[part] for part in (model.get_decoder(), model.get_output_embeddings()) if part is not None]
     # The modules on the way down to the language model and its head. Their other children are the towers.
     way = {name.rsplit(".", depth)[0] for name in text for depth in range(1, name.count(".") + 1)} | {""}
-    return {
-        name: module for module, name in names.items() if name.rpartition(".")[0] in way and name not in (*way, *text)
-    }
+    children = {name: module for module, name in names.items() if name.rpartition(".")[0] in way - set(text)}
+    return {name: module for name, module in children.items() if name not in (*way, *text)}
 
 
 def freeze_towers(model: Any) -> None:

@@ -86,6 +86,8 @@ def _facts(summary: RunSummary) -> dict[str, str]:
 def _loading_code(summary: RunSummary, adapter: bool, repo_id: str) -> str:
     settings, base = summary.recipe.model, summary.start.base
     _, model_class, processor_class, module = recipe_class(summary.recipe.method).info.task
+    if summary.training.reads_images:
+        model_class = "AutoModelForImageTextToText"
     repo = json.dumps(repo_id)
     ships_code = module == "transformers" and any(name.endswith(".py") for name in summary.training.files)
     trust = ", trust_remote_code=True" if settings.trust_remote_code or ships_code else ""

@@ -136,6 +136,7 @@ class Training(StoredRecord):
     precision: str  # for people
     # The first release stored this only as the first word of `precision`.
     dtype: str = Field(default_factory=lambda fields: fields["precision"].partition(" ")[0])
+    reads_images: bool = False  # its class has a vision tower, even if it was trained on text alone
     hardware: str
     versions: dict[str, str]
     files: dict[str, int] = Field(default_factory=dict)  # the size of each file of the model
