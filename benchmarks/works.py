@@ -7,12 +7,11 @@ from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
+from tuneyard.doctor.made_rows import answered, made, preferred, system_prompt, text
 from tuneyard.models.devices import current_device
 
 Values = dict[str, Any]
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-_WORDS = """the my a your card parcel order refund account price week still again never late wrong new old small blue
-arrived charged missing changed broken asked said want need can please help why when where and but so to for"""
 
 
 def steps(on_cpu: int, on_gpu: int = 40) -> int:
@@ -20,20 +19,8 @@ def steps(on_cpu: int, on_gpu: int = 40) -> int:
     return on_cpu if current_device().type == "cpu" else on_gpu
 
 
-def _text(rng: random.Random, fewest: int, most: int) -> str:
-    """A token a word, for most tokenizers."""
-    return " ".join(rng.choices(_WORDS.split(), k=rng.randint(fewest, most)))
-
-
-def _made(folder: Path, count: int, rows: Callable[[random.Random], list[Values]]) -> str:
-    rng = random.Random(0)
-    lines = [json.dumps(row) + "\n" for _ in range(count) for row in rows(rng)]
-    (folder / "made.jsonl").write_text("".join(lines), encoding="utf-8")
-    return str(folder / "made.jsonl")
-
-
 def _pairs(folder: Path, prompt: tuple[int, int], answer: tuple[int, int], count: int = 700) -> str:
-    return _made(folder, count, lambda rng: [{"prompt": _text(rng, *prompt), "completion": _text(rng, *answer)}])
+    return made(folder, count, answered(prompt, answer))
 
 
 def labels(public: Path, folder: Path) -> Values:
@@ -41,7 +28,7 @@ def labels(public: Path, folder: Path) -> Values:
         names = json.loads((public / "banking77_categories.json").read_bytes())
         data = {"train": str(public / "banking77_train.csv"), "columns": {"prompt": "text", "completion": "category"}}
     else:
-        names = [_text(random.Random(number), 2, 4).replace(" ", "_") for number in range(77)]
+        names = [text(random.Random(number), 2, 4).replace(" ", "_") for number in range(77)]
         data = {"train": _pairs(folder, (5, 25), (3, 7))}
     data["system_prompt"] = f"Classify the customer's message. Answer with one of these labels: {', '.join(names)}"
     return {"data": data | {"max_rows": 2000}, "train": {"batch_size": 16, "max_steps": steps(2)}}
@@ -50,17 +37,17 @@ def labels(public: Path, folder: Path) -> Values:
 def dialogues(public: Path, folder: Path) -> Values:
     def turns(rng: random.Random) -> list[Values]:
         roles = ["user", "assistant"] * rng.randint(6, 10)
-        said = [{"role": role, "content": _text(rng, 8, 25)} for role in roles]
+        said = [{"role": role, "content": text(rng, 8, 25)} for role in roles]
         return [{"prompt": said[:at], "completion": said[at]["content"]} for at in range(1, len(said), 2)]
 
     train = {"batch_size": 16, "max_steps": steps(2), "shuffle_by": "group"}
-    return {"data": {"train": _made(folder, 100, turns)}, "train": train}
+    return {"data": {"train": made(folder, 100, turns)}, "train": train}
 
 
 def tools(public: Path, folder: Path) -> Values:
     data = {"train": str(public / "drone_training.jsonl"), "chat_template": "chatml"}
     if not Path(data["train"]).is_file():
-        data = {"train": _pairs(folder, (5, 20), (15, 30)), "system_prompt": _text(random.Random(0), 1000, 1000)}
+        data = {"train": _pairs(folder, (5, 20), (15, 30)), "system_prompt": system_prompt(1000)}
     return {"data": data, "train": {"batch_size": 8, "max_steps": steps(2, 12)}}
 
 
@@ -71,16 +58,13 @@ def unshared(public: Path, folder: Path) -> Values:
 
 
 def long_rows(public: Path, folder: Path) -> Values:
-    rows = _made(folder, 40, lambda rng: [{"text": _text(rng, 5000, 5000)}])
+    rows = made(folder, 40, lambda rng: [{"text": text(rng, 5000, 5000)}])
     return {"data": {"train": rows, "max_length": 4096}, "train": {"batch_size": 1, "max_steps": steps(2)}}
 
 
 def dpo(public: Path, folder: Path) -> Values:
-    def pair(rng: random.Random) -> list[Values]:
-        return [{"prompt": _text(rng, 20, 200), "chosen": _text(rng, 50, 300), "rejected": _text(rng, 50, 300)}]
-
-    file = public / "dpo_en_demo.json"
-    data = {"train": str(file) if file.is_file() else _made(folder, 200, pair), "max_length": 1024}
+    file, pairs = public / "dpo_en_demo.json", preferred((20, 200), (50, 300))
+    data = {"train": str(file) if file.is_file() else made(folder, 200, pairs), "max_length": 1024}
     return {"method": "dpo", "data": data, "train": {"batch_size": 4, "max_steps": steps(2), "learning_rate": 1e-4}}
 
 

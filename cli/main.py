@@ -230,6 +230,11 @@ def _rollback(parser: argparse.ArgumentParser) -> None:
     _json(parser)
 
 
+def _doctor(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("checks", nargs="*", metavar="CHECK", help="run only these, such as nccl or race")
+    _json(parser)
+
+
 COMMANDS: dict[str, tuple[Callable[[argparse.ArgumentParser], Any], str]] = {
     "init": (_init, "write a short commented recipe"),
     "rows": (_rows, "print a data file as it is read, as JSON Lines"),
@@ -247,4 +252,8 @@ COMMANDS: dict[str, tuple[Callable[[argparse.ArgumentParser], Any], str]] = {
     "ui": (ui_arguments, "put recipes in the Prefect UI, and run them in this process"),
     "deploy": (deploy_arguments, "put recipes on a Prefect work pool"),
     "join": (_recipe_and_overrides, "lend this machine to a run that trains on several"),
+    "doctor": (_doctor, "check that this host trains correctly, and race stock TRL on it"),
 }
+
+if __name__ == "__main__":
+    main()
