@@ -1,0 +1,73 @@
+"""Chooses each row's next token, with random numbers that are the row's own."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from ..transfer import to_device
+from .settings import Sampling
+
+_BLOCK = 256
+_FIRST_CANDIDATES = 128
+
+
+class Draws:
+    """A token wins a race: its probability over an exponential random number is the largest.
+
+    Blocks of the vocabulary race first, and then the tokens of the winning block, so a token takes hundreds of random
+    numbers and not a whole vocabulary's. One number and a cumulative sum would be cheaper still, but there the rounding
+    of another batch shifts every boundary, and changes most of the rare tokens that are drawn.
+    """
+
+    def __init__(self, sampling: Sampling, seeds: Sequence[int]) -> None:
+        self._sampling = sampling
+        self._streams = [np.random.default_rng(seed) for seed in seeds] if sampling.temperature else []
+
+    def next_tokens(self, logits: Tensor, rows: Sequence[int], sources: Tensor | None = None) -> Tensor:
+        """One token for each of `rows`. `sources` names the logits of each, where several rows have the same."""
+        if not self._sampling.temperature:
+            best = logits.argmax(dim=-1)
+            return best if sources is None else best[sources]
+        weights = _weights(logits, self._sampling)
+        if spare := -weights.shape[1] % _BLOCK:
+            weights = pad(weights, (0, spare))
+        blocks = weights.unflatten(1, (-1, _BLOCK))
+        count = blocks.shape[1]
+        times = np.stack([self._streams[row].standard_exponential(count + _BLOCK) for row in rows])
+        speeds = to_device((1 / times.clip(min=1e-30)).astype(np.float32), logits.device)
+        sources = torch.arange(len(rows), device=logits.device) if sources is None else sources
+        block = (blocks.sum(dim=-1)[sources] * speeds[:, :count]).argmax(dim=-1)
+        within = (blocks[sources, block] * speeds[:, count:]).argmax(dim=-1)
+        return within.add_(block, alpha=_BLOCK)
+
+
+def _weights(logits: Tensor, sampling: Sampling) -> Tensor:
+    """The probabilities, with a zero for each token that a filter removes."""
+    logits = logits if sampling.temperature == 1 else logits.float() / sampling.temperature
+    weights = logits.softmax(dim=-1, dtype=torch.float32)
+    if 0 < sampling.top_k < weights.shape[1]:
+        best = weights.topk(sampling.top_k).values
+        least = _least_in_nucleus(best, sampling.top_p * best.sum(dim=-1, keepdim=True))
+        least = least if sampling.top_p < 1 else best[:, -1:]
+    elif sampling.top_p < 1:
+        least = _nucleus_threshold(weights, sampling.top_p, _FIRST_CANDIDATES if weights.is_cpu else weights.shape[1])
+    else:
+        return weights
+    return weights.masked_fill_(weights < least, 0)
+
+
+def _least_in_nucleus(descending: Tensor, mass: Tensor | float) -> Tensor:
+    last = (descending.cumsum(dim=-1)[:, :-1] < mass).sum(dim=-1, keepdim=True)
+    return descending.gather(1, last)
+
+
+def _nucleus_threshold(weights: Tensor, mass: float, candidates: int) -> Tensor:
+    """On a CPU, sorting the vocabulary takes longer than the model does, and the nucleus is mostly a few tokens."""
+    best = weights.topk(min(candidates, weights.shape[1])).values
+    least = _least_in_nucleus(best, mass)
+    if candidates < weights.shape[1] and (wider := best.sum(dim=-1) < mass).any():
+        least[wider] = _nucleus_threshold(weights[wider], mass, 16 * candidates)
+    return least
