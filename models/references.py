@@ -151,11 +151,26 @@ def _saved_pixel_limit(folder: Path | None) -> dict[str, int]:
     """The `data.max_pixels` that leaves a saved processor as it is, so that the model sees pictures as when served."""
     files = [folder / name for name in ("processor_config.json", "preprocessor_config.json")] if folder else []
     for config in (json.loads(file.read_bytes()) for file in files if file.is_file()):
-        images = config.get("image_processor", config)
-        if limit := images.get("max_pixels") or (images.get("size") or {}).get("longest_edge"):
-            # That of a processor with tiles is an edge. Qwen's is an area, whatever its name.
-            return {"max_pixels": max(64 * 64, limit**2 if "max_image_size" in images else limit)}
+        if limit := _pixel_limit(config.get("image_processor", config)):
+            return {"max_pixels": max(64 * 64, limit)}
     return {}
+
+
+def _pixel_limit(images: dict[str, Any]) -> int | None:
+    """The reverse of `limit_pixels` in methods/vlm, from an image processor's saved settings."""
+    size = images["size"] if isinstance(images.get("size"), dict) else {}
+    if limit := images.get("max_pixels") or size.get("longest_edge"):
+        # Qwen's is an area, whatever its name.
+        return limit if "merge_size" in images or "max_pixels" in images else limit**2
+    if "max_soft_tokens" in images:
+        return images["max_soft_tokens"] * (images.get("patch_size", 16) * images.get("pooling_kernel_size", 3)) ** 2
+    if images.get("do_image_splitting") and {"max_tiles", "tile_size"} <= images.keys():
+        return images["max_tiles"] * images["tile_size"] ** 2
+    if {"max_image_tokens", "encoder_patch_size", "downsample_factor"} <= images.keys():
+        return images["max_image_tokens"] * (images["encoder_patch_size"] * images["downsample_factor"]) ** 2
+    if "max_patches" in images and {"height", "width"} <= size.keys():
+        return images["max_patches"] * size["height"] * size["width"]
+    return None
 
 
 def _loading_identity(recipe: Recipe) -> list[Any]:

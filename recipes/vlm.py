@@ -10,6 +10,8 @@ from .chat import ANSWER_HINTS, ANSWER_METRICS, ChatDataSettings, GenerationSett
 from .fields import NamesOrCode
 from .methods import CardTask, MethodInfo, register
 
+DEFAULT_PIXELS = 512 * 512
+
 
 class VisionModelSettings(ModelSettings):
     freeze_vision: bool = Field(
@@ -19,7 +21,7 @@ class VisionModelSettings(ModelSettings):
 
 class ImageDataSettings(ChatDataSettings):
     max_pixels: int = Field(
-        512 * 512,
+        DEFAULT_PIXELS,
         ge=64 * 64,
         description="The most pixels of an image that the model sees, which bounds its tokens. Larger images are "
         "scaled down, in training and by the saved processor.",

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from itertools import accumulate
+from statistics import mode
 from typing import Any
 
 import pyarrow as pa
@@ -16,6 +17,7 @@ from ...errors import BadRow, UserError
 from ...recipes import VLMRecipe
 from ...store.records import RowText
 from .. import Encoding
+from .inputs import blank_image, image_inputs
 from .processors import build_processor, load_processor
 from .rows import count_images
 
@@ -54,6 +56,12 @@ class VLMEncoder:
     @cached_property
     def template(self) -> ChatTemplate:
         return ChatTemplate(self.processor, self._today)
+
+    @cached_property
+    def _media_tokens(self) -> list[str]:
+        """In Gemma 3 and Llama 4, the token that takes an image's features is not the one that the template writes."""
+        ids = token_ids(self.tokenizer, image_inputs(self.processor, [blank_image()]).expansions[0])
+        return [*self.processor.all_special_multimodal_tokens, self.tokenizer.convert_ids_to_tokens(mode(ids))]
 
     def encode(self, content: dict[str, Any]) -> Encoded:
         expansions = [self._expansion(location) for location in content["images"]]
@@ -101,7 +109,7 @@ class VLMEncoder:
     def _check_text(self, messages: list[Message]) -> None:
         for message in messages:
             text = text_of(message) + repr(message | {"content": None})
-            for token in self.processor.all_special_multimodal_tokens:
+            for token in self._media_tokens:
                 if token in text:
                     raise BadRow(
                         "image token in text", f"its text holds {token}, the model's mark for media. Remove it"
@@ -121,12 +129,9 @@ class VLMEncoder:
         image = load_image(location)
         if image.size not in self._by_size:
             try:
-                output = self.processor(
-                    images=[[image]], text=[self.processor.image_token], return_text_replacement_offsets=True
-                )
+                self._by_size[image.size] = image_inputs(self.processor, [image]).expansions[0]
             except ValueError as error:
                 raise BadRow("refused image", f"the model refuses its image ({error}). Crop or pad it") from None
-            self._by_size[image.size] = output["text_replacement_offsets"][0][0]["replacement"]
         return self._by_size[image.size]
 
 

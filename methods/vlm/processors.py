@@ -1,18 +1,20 @@
 """Loads a vision-language processor, and writes the pixel limit into it so that it is served as it was trained."""
 
-import json
-import math
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from transformers import AutoConfig, AutoProcessor
+from transformers import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, AutoConfig, AutoProcessor
 
+from ...data.chat.template import ChatTemplate
 from ...errors import UserError
 from ...models.tokenizers import cannot_load, fit_to_model, load_tokenizer, set_up_chat
 from ...recipes import VLMRecipe
+from ...recipes.vlm import DEFAULT_PIXELS
 from ...store.records import StartingModel
 from ..chat.encoding import trained_turns
+from .pixel_limits import limit_pixels
+from .probe import class_obstacle, processor_obstacle
 from .svg import require_renderer
 
 _PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json")
@@ -33,12 +35,7 @@ def build_processor(
 ) -> tuple[Any, list[str]]:
     assert start.base.path and start.tokenizer.path
     require_renderer(recipe.evaluate.metrics)
-    family = json.loads((start.base.path / "config.json").read_bytes()).get("model_type")
-    if family not in _PIXEL_LIMITS:
-        raise UserError(
-            f"model.name: {recipe.model.name} is of type {family}, and method vlm trains {', '.join(_PIXEL_LIMITS)}. "
-            "Name one of those, or use method: sft for a text model."
-        )
+    config = _config(recipe, start.base.path)
     if any((start.tokenizer.path / name).is_file() for name in _PROCESSOR_FILES):
         processor = load_processor(start.tokenizer.path, recipe)
     else:
@@ -50,8 +47,12 @@ def build_processor(
     warnings = set_up_chat(
         processor, recipe.data.chat_template, recipe.data.template_kwargs, trained_turns(training_rows())
     )
-    before = processor.image_processor.to_json_string()
-    _PIXEL_LIMITS[family](processor, AutoConfig.from_pretrained(start.base.path), recipe.data.max_pixels)
+    _open_with_bos(processor)
+    before, max_pixels = processor.image_processor.to_json_string(), recipe.data.max_pixels
+    if not limit_pixels(processor, config, max_pixels) and max_pixels != DEFAULT_PIXELS:
+        warnings.append("data.max_pixels has no effect: this model's processor decides the size of its images.")
+    if obstacle := processor_obstacle(processor):
+        raise _refusal(recipe, obstacle)
     if start.tokenizer == start.adapter and processor.image_processor.to_json_string() != before:
         warnings.append("model.adapter was saved with another pixel limit. Set data.max_pixels to keep that one.")
     if not any(row["images"] for row in training_rows()):
@@ -61,22 +62,33 @@ def build_processor(
     return processor, warnings
 
 
-def _limit_area(processor: Any, config: Any, max_pixels: int) -> None:
-    """Qwen keeps an image's shape, and its two "edges" are the least and the greatest area."""
-    images = processor.image_processor
-    images.size = type(images.size)(shortest_edge=min(images.size.shortest_edge, max_pixels), longest_edge=max_pixels)
+def _config(recipe: VLMRecipe, folder: Path) -> Any:
+    try:
+        config = AutoConfig.from_pretrained(folder, trust_remote_code=recipe.model.trust_remote_code)
+    except (OSError, ValueError, KeyError, TypeError, ImportError) as error:
+        raise cannot_load("the model", folder, error) from error
+    if type(config) not in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+        raise UserError(
+            f"model.name: {recipe.model.name} is of type {config.model_type}, which is no image-text model of "
+            "transformers. Name one, or use method: sft for a text model."
+        )
+    if obstacle := class_obstacle(config):
+        raise _refusal(recipe, obstacle)
+    return config
 
 
-def _limit_tiles(processor: Any, config: Any, max_pixels: int) -> None:
-    """SmolVLM sees square tiles: as many across as fit the limit, or a single smaller one."""
-    images, side = processor.image_processor, math.isqrt(max_pixels)
-    token_side = config.vision_config.patch_size * config.scale_factor
-    tile = min(config.vision_config.image_size, max(side // token_side, 1) * token_side)
-    across = max(side // tile, 1)
-    images.size = type(images.size)(longest_edge=across * tile)
-    images.max_image_size, images.do_image_splitting = {"longest_edge": tile}, across > 1
-    processor.image_seq_len = (tile // token_side) ** 2
+def _refusal(recipe: VLMRecipe, obstacle: str) -> UserError:
+    return UserError(
+        f"model.name: method vlm cannot train {recipe.model.name}, because {obstacle}. "
+        "Name another model, such as one of Qwen3-VL, Gemma 3 or SmolVLM."
+    )
 
 
-# Other families need inputs that `batches.py` does not make, and some would train wrongly without an error.
-_PIXEL_LIMITS = {"qwen2_5_vl": _limit_area, "idefics3": _limit_tiles}
+def _open_with_bos(processor: Any) -> None:
+    """Where the template writes no BOS, as LLaVA's, a served processor lets its tokenizer add one."""
+    tokenizer = processor.tokenizer
+    if tokenizer.encode("a")[0] == tokenizer.bos_token_id:
+        chat = ChatTemplate(processor)
+        prompt, _ = chat.prompt(chat.dialogue([{"role": "user", "content": "a"}], {}))
+        if not prompt.startswith(tokenizer.bos_token):
+            processor.chat_template = tokenizer.chat_template = "{{ bos_token }}" + processor.chat_template

@@ -37,13 +37,17 @@ class VLMTrainer(StepTrainer, SFTTrainer):
         super().__init__(setup, **options)
         self.sharing = share_prefixes(self.model, setup.recipe.compute.share_prefixes, NO_SHARING)
         self.batcher = Batcher(self.model, setup.processor, reuse_features=frozen)
+        self._collating = self.batcher.for_another_thread() if self.collates_ahead else self.batcher
 
     @staticmethod
     def items_of(record: dict[str, Any]) -> list[BatchItem]:
         return [sequence_item(sequence) for sequence in sequences_of(record)]
 
     def collate(self, items: list[BatchItem]) -> dict[str, Any]:
-        return self.batcher.labelled([item.payload for item in items])
+        return self._collating.collate([item.payload for item in items])
+
+    def finish_batch(self, inputs: dict[str, Any]) -> dict[str, Any]:
+        return self.batcher.finish(inputs)
 
     def validation_metrics(self) -> dict[str, float]:
         setup, count = self.setup, self.setup.recipe.evaluate.validation_rows

@@ -119,6 +119,7 @@ _IMAGE_MODELS = {
             "interleave_moe_layer_step": 2,
             "no_rope_layer_interval": 2,
             "attention_chunk_size": 64,
+            "floor_scale": 64,
         },
         _TOWER
         | {

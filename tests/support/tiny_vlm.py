@@ -1,11 +1,13 @@
-"""Qwen2.5-VL and SmolVLM at a tiny size, with their real model and processor classes, and rows of plain pictures."""
+"""Image-text models at a tiny size, with their real model and processor classes, and rows of plain pictures."""
 
+import json
 import random
 from functools import cache
 
 import yaml
 from PIL import Image
 
+from support.families import make_family
 from support.tiny import make_tokenizer, write_rows
 
 FAMILIES = ("qwen", "smol")
@@ -74,14 +76,109 @@ def _smol():
     return config, hf.Idefics3Processor(images, tokenizer, image_seq_len=9, chat_template=_SMOL_TEMPLATE)
 
 
+def _chat(image, marks, **options):
+    """A ChatML tokenizer that has `marks`, and a template that writes `image` for each image."""
+    template = _QWEN_TEMPLATE.replace("<|vision_start|><|image_pad|><|vision_end|>", image)
+    return make_tokenizer(template, ("<|im_start|>", "<|im_end|>", *marks), pad_token="</s>", **options), template
+
+
+def _qwen3():
+    import transformers as hf
+
+    marks = {name: f"<|{name}|>" for name in ("vision_start", "vision_end", "image_pad", "video_pad")}
+    tokenizer, template = _chat("<|vision_start|><|image_pad|><|vision_end|>", marks.values())
+    images = hf.Qwen2VLImageProcessor(patch_size=16)
+    processor = hf.Qwen3VLProcessor(images, tokenizer, hf.Qwen3VLVideoProcessor(), chat_template=template)
+    return processor, {f"{name.removesuffix('_pad')}_token_id": mark for name, mark in marks.items()}
+
+
+def _gemma_chat(image):
+    marks = {"boi_token": "<boi>", "eoi_token": "<eoi>", "image_token": "<soft>"}
+    marks |= {"boa_token": "<boa>", "eoa_token": "<eoa>", "audio_token": "<sound>"}
+    return _chat(image, marks.values(), extra_special_tokens=marks)
+
+
+def _gemma3():
+    import transformers as hf
+
+    tokenizer, template = _gemma_chat("<boi>")
+    images = hf.Gemma3ImageProcessor(size={"height": 32, "width": 32})
+    return hf.Gemma3Processor(images, tokenizer, template, image_seq_length=4), {"image_token_index": "<soft>"}
+
+
+def _gemma4():
+    import transformers as hf
+
+    tokenizer, template = _gemma_chat("<soft>")
+    sound, images = hf.Gemma4AudioFeatureExtractor(), hf.Gemma4ImageProcessor(patch_size=4)
+    processor = hf.Gemma4Processor(sound, images, tokenizer, hf.Gemma4VideoProcessor(), template)
+    return processor, {"image_token_id": "<soft>"}
+
+
+def _llama4():
+    import transformers as hf
+
+    marks = [f"<|{name}|>" for name in ("image", "patch", "image_start", "image_end")]
+    tokenizer, template = _chat("<|image|>", [*marks, "<|tile_x_separator|>", "<|tile_y_separator|>"])
+    images = hf.Llama4ImageProcessor(size={"height": 32, "width": 32})
+    return hf.Llama4Processor(images, tokenizer, 8, chat_template=template), {"image_token_index": "<|patch|>"}
+
+
+def _mistral3():
+    import transformers as hf
+
+    tokenizer, template = _chat("[IMG]", ("[IMG]", "[IMG_BREAK]", "[IMG_END]"))
+    images = hf.PixtralImageProcessor(patch_size=8, size={"longest_edge": 128})
+    return hf.PixtralProcessor(images, tokenizer, 8, 2, template), {"image_token_index": "[IMG]"}
+
+
+def _lfm2():
+    import transformers as hf
+
+    tiles = [f"<|img_row_{row}_col_{column}|>" for row in (1, 2) for column in (1, 2)]
+    marks = ("<image>", "<|image_start|>", "<|image_end|>", "<|img_thumbnail|>", *tiles)
+    tokenizer, template = _chat("<image>", marks)
+    images = hf.Lfm2VlImageProcessor(encoder_patch_size=8, tile_size=64, min_image_tokens=4, max_image_tokens=16)
+    return hf.Lfm2VlProcessor(images, tokenizer, template), {"image_token_id": "<image>"}
+
+
+def _llava():
+    """A family that no code of ours names. Its tokenizer adds the BOS, which its template does not write."""
+    import transformers as hf
+
+    tokenizer, template = _chat("<image>", ["<image>"], add_bos=True)
+    vision = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
+    config = hf.LlavaConfig(
+        text_config=_TEXT | {"model_type": "llama", "vocab_size": len(tokenizer)},
+        vision_config=vision | {"model_type": "clip_vision_model", "image_size": 32, "patch_size": 16},
+        image_token_index=tokenizer.convert_tokens_to_ids("<image>"),
+    )
+    images = hf.CLIPImageProcessor(size={"shortest_edge": 32}, crop_size={"height": 32, "width": 32})
+    return config, hf.LlavaProcessor(images, tokenizer, 16, "default", template, num_additional_image_tokens=1)
+
+
+_WITH_CONFIGS = {"qwen": _qwen, "smol": _smol, "llava": _llava}
+# For the models of `support.families`: a processor, and the tokens whose ids the config holds.
+_PROCESSORS = {
+    **dict.fromkeys(("qwen3_vl", "qwen3_5", "qwen3_5_moe"), _qwen3),
+    **{"gemma3": _gemma3, "gemma4": _gemma4, "llama4": _llama4, "mistral3": _mistral3, "lfm2_vl": _lfm2},
+}
+
+
 @cache
 def tiny_vlm(family, root):
     import torch
     from transformers import AutoModelForImageTextToText
 
-    config, processor = {"qwen": _qwen, "smol": _smol}[family]()
-    torch.manual_seed(0)
-    AutoModelForImageTextToText.from_config(config).save_pretrained(root / f"tiny-{family}")
+    if family in _PROCESSORS:
+        processor, marks = _PROCESSORS[family]()
+        ids = {key: processor.tokenizer.convert_tokens_to_ids(mark) for key, mark in marks.items()}
+        model = make_family(family, len(processor.tokenizer) + 8, wrapper=ids)
+    else:
+        config, processor = _WITH_CONFIGS[family]()
+        torch.manual_seed(0)
+        model = AutoModelForImageTextToText.from_config(config)
+    model.save_pretrained(root / f"tiny-{family}")
     processor.save_pretrained(root / f"tiny-{family}")
     return root / f"tiny-{family}"
 
@@ -138,6 +235,8 @@ def vlm_recipe(folder, family, rows, *overrides):
 
 def stock_inputs(processor, content, generation_prompt=False):
     """A row as transformers alone makes it."""
+    import torch
+
     images = iter(content["images"])
     messages = [
         message
@@ -150,4 +249,15 @@ def stock_inputs(processor, content, generation_prompt=False):
     ]
     return processor.apply_chat_template(
         messages, tokenize=True, return_dict=True, return_tensors="pt", add_generation_prompt=generation_prompt
-    )
+    ).to(torch.float32)
+
+
+def stock_loss(model, processor, records):
+    """The mean over all labels, with each row run alone from its pixels."""
+    total = labelled = 0
+    for record in records:
+        inputs = stock_inputs(processor, json.loads(record["row"]))
+        log_probs = model(**inputs).logits[0].log_softmax(-1)
+        for at in (at for start, end in record["spans"][0] for at in range(start, end)):
+            total, labelled = total - log_probs[at - 1, inputs["input_ids"][0, at]], labelled + 1
+    return total / labelled

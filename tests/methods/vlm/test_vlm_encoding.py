@@ -9,7 +9,7 @@ from support.tiny_vlm import FAMILIES, mixed_rows, picture, picture_rows, stock_
 from tuneyard.data.inputs import data_files, inputs_key
 from tuneyard.errors import UserError
 from tuneyard.methods import row_format
-from tuneyard.methods.vlm import batches
+from tuneyard.methods.vlm import features
 from tuneyard.methods.vlm.encoding import VLMEncoder, sequences_of
 
 
@@ -70,7 +70,7 @@ def test_the_pixel_limit_is_saved_with_the_processor(tmp_path, family, side, tok
 
 def test_a_changed_image_or_pixel_limit_is_other_data(tmp_path, monkeypatch):
     # An earlier test may have left the features of the same picture.
-    monkeypatch.setattr(batches, "_cache", batches.feature_cache())
+    monkeypatch.setattr(features, "_cache", features.feature_cache())
     rows = picture_rows(tmp_path, 2)
     first = prepare(vlm_recipe(tmp_path, "qwen", rows))
 

@@ -8,10 +8,10 @@ from peft import PeftModel
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
 from support.steps import prepare, relative_error, weights_in
-from support.tiny_vlm import FAMILIES, mixed_rows, picture_rows, stock_inputs, vlm_recipe
+from support.tiny_vlm import FAMILIES, mixed_rows, picture_rows, stock_inputs, stock_loss, vlm_recipe
 from tuneyard.errors import Interrupted, UserError
 from tuneyard.methods.loading import saved_model
-from tuneyard.methods.vlm import batches, svg
+from tuneyard.methods.vlm import batches, features, svg
 from tuneyard.methods.vlm.answers import generate_answers
 from tuneyard.methods.vlm.encoding import VLMEncoder, sequences_of
 
@@ -26,20 +26,9 @@ def as_test_rows(folder):
     return f"data.test={folder}/rows.jsonl"
 
 
-def stock_loss(model, processor, records):
-    """The mean over all labels, with each row run alone from its pixels."""
-    total = labelled = 0
-    for record in records:
-        inputs = stock_inputs(processor, json.loads(record["row"]))
-        log_probs = model(**inputs).logits[0].log_softmax(-1)
-        for at in (at for start, end in record["spans"][0] for at in range(start, end)):
-            total, labelled = total - log_probs[at - 1, inputs["input_ids"][0, at]], labelled + 1
-    return total / labelled
-
-
 @pytest.fixture(autouse=True)
 def _empty_cache(monkeypatch):
-    monkeypatch.setattr(batches, "_cache", batches.feature_cache())
+    monkeypatch.setattr(features, "_cache", features.feature_cache())
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -118,10 +107,10 @@ def test_a_frozen_tower_sees_each_image_once_and_a_full_cache_changes_nothing(tm
     with (cached.run.folder / "metrics.csv").open() as file:
         assert any(row["eval_exact_match"] for row in csv.DictReader(file))
 
-    monkeypatch.setattr(batches, "_cache", batches.feature_cache(2 * 9 * 64 * 4))
+    monkeypatch.setattr(features, "_cache", features.feature_cache(2 * 9 * 64 * 4))
     evicting = prepare(recipe, fresh=True)
     evicting.train()
-    assert len(batches._cache) == 2
+    assert len(features._cache) == 2
     assert relative_error(evicting.weights(), cached.weights()) == 0
 
 
@@ -145,7 +134,7 @@ def test_a_run_stopped_in_its_second_epoch_ends_on_the_same_bits(tmp_path, monke
     whole.train()
     with pytest.raises(Interrupted):
         stopped.train(stop_after=4)
-    monkeypatch.setattr(batches, "_cache", batches.feature_cache())
+    monkeypatch.setattr(features, "_cache", features.feature_cache())
     assert stopped.train().resumed_from_step == 4
     assert relative_error(stopped.weights(), whole.weights()) == 0
 
@@ -205,7 +194,7 @@ def test_answers_from_pixels_are_those_from_cached_features(tmp_path, family):
         generate_answers(model, batches.Batcher(model, processor, reuse), prompts, 4, 2048) for reuse in (True, False)
     )
     assert cached == direct
-    assert len(batches._cache) == 6
+    assert len(features._cache) == 6
 
 
 def test_the_head_sees_labelled_tokens_only(tmp_path):
@@ -248,6 +237,6 @@ def test_a_resume_that_computes_the_features_again_ends_with_the_same_bits(tmp_p
     straight.train()
     with pytest.raises(Interrupted):
         stopped.train(stop_after=4)
-    batches._cache.clear()  # as in a new process
+    features._cache.clear()  # as in a new process
     stopped.train()
     assert relative_error(stopped.weights(), straight.weights()) == 0
