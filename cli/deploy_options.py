@@ -1,4 +1,4 @@
-"""The arguments of `tuneyard ui` and `tuneyard deploy`."""
+"""The arguments of `tuneyard ui`, `tuneyard deploy` and `tuneyard together`."""
 
 from argparse import ArgumentParser
 from typing import Any
@@ -39,6 +39,11 @@ def deploy_arguments(parser: ArgumentParser) -> None:
     cluster.add_argument("--namespace", metavar="NAME", help="the jobs' namespace")
     cluster.add_argument("--service-account", metavar="NAME", help="the jobs' service account")
     cluster.add_argument("--node-selector", **repeated, metavar="LABEL=VALUE", help="a label of the nodes; repeatable")
+
+
+def together_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("folder", metavar="FOLDER", help="where the machines meet; all have it at the same path")
+    parser.add_argument("words", nargs="+", metavar="COMMAND", help="after --, such as: tuneyard run recipe.yaml")
 
 
 def _recipes_and_schedule(parser: ArgumentParser) -> None:
