@@ -118,7 +118,9 @@ def _mamba(
     dt = (softplus(dt) if options.pop("dt_softplus", False) else dt).clamp(*options.pop("dt_limit", (0.0, None)))
 
     def scan(inputs: Sequence[Tensor], state: Tensor | None) -> tuple[Tensor, Tensor]:
-        own = {"initial_states": state, "return_final_states": True}
+        # Each chain is padded to a whole chunk, whose cost is the square of its size.
+        chunk = min(options["chunk_size"], max(CHUNK, 1 << (inputs[0].shape[1] - 1).bit_length()))
+        own = {"initial_states": state, "return_final_states": True, "chunk_size": chunk}
         return stock(*inputs[:2], a, *inputs[2:], **(options | own))
 
     return _scan_along(chains, scan, [states, dt, b, c])
