@@ -21,12 +21,12 @@ from ...patches import attention_of, replace_forward, set_attention
 from ..adapters import without_adapter
 from ..devices import computes_exactly
 from ..transfer import to_device
-from . import stateful, tree_attention
+from . import stateful
 from .head import PER_TOKEN, score_labels
 from .layout import IGNORED as IGNORED
 from .layout import Layout, TreeLayout, up_to_last_label
 from .long_rope import factors_by_row, longest_short_row
-from .tree_attention import additive_mask, uses_our_attention
+from .tree_attention import NAMES, use_tree_attention
 
 logger = logging.getLogger(__name__)
 
@@ -74,8 +74,7 @@ def share_prefixes(model: Any, setting: bool | Literal["auto"] = "auto", obstacl
     replace_forward(model, _shared_forward(model.forward, type(model).forward, sharing))
     if sharing.obstacle is None:
         attention = attention_of(config)
-        if attention == "sdpa":
-            set_attention(config, tree_attention.NAME)
+        use_tree_attention(config)
         if _stateful_types(config):
             stateful.follow_chains(config)
         sharing.obstacle = _probe(model, sharing)
@@ -99,7 +98,7 @@ def config_obstacle(config: Any) -> str | None:
     other = set(_layer_types(config)) - {*_ATTENTION_LAYERS, *_FEED_FORWARD_LAYERS} | _stateful_types(config)
     if other and (unknown := other - stateful.known_layers(config)):
         return f"the model's {', '.join(sorted(unknown))} layers cannot follow a tree of tokens"
-    if attention_of(config) not in ("sdpa", "eager", tree_attention.NAME):
+    if attention_of(config) not in ("sdpa", "eager", *NAMES):
         return f"it needs sdpa or eager attention, and model.attention is {attention_of(config)}"
     return None
 
@@ -116,7 +115,7 @@ def _probe(model: Any, sharing: Sharing) -> str | None:
     """Compare both paths on a small trie, and find out whether the model tells attention about its window."""
     config, layers = sharing.config, _layer_types(sharing.config)
     window = getattr(config, "sliding_window", None) if not layers or "sliding_attention" in layers else None
-    # GPT-Neo's name for a window, and Llama 4's chunks.
+    # Another name for a window, and Llama 4's chunks.
     other_limits = [getattr(config, name, None) for name in ("window_size", "attention_chunk_size")]
     balances = hasattr(config, "output_router_logits") and getattr(config, "router_aux_loss_coef", None)
 
@@ -155,7 +154,7 @@ def _probe(model: Any, sharing: Sharing) -> str | None:
         model.train(was_training)
     sharing.max_length = min(limits, default=None)
     attending = sum(kind in _ATTENTION_LAYERS for kind in layers) if layers else config.num_hidden_layers
-    if (uses_our_attention(model) and len(seen) != attending) or (layout.chains and not layout.chains.served(layers)):
+    if len(seen) != attending or (layout.chains and not layout.chains.served(layers)):
         return "a probe found layers of the model that do not take a tree of tokens"
     if not (shared - plain).abs().mean() <= (1e-4 if computes_exactly(model) else 0.1):
         return "a probe gave other log-probabilities with it than without"
@@ -189,15 +188,10 @@ def _shared_forward(fused_forward: Callable[..., Any], signature: Any, sharing: 
 
 def _tree_inputs(model: Any, layout: TreeLayout, device: torch.device) -> dict[str, Any]:
     tokens, positions = to_device(layout.tokens, device), to_device(layout.positions, device)
-    inputs: dict[str, Any] = {"input_ids": tokens, "position_ids": positions}
-    nodes = np.arange(tokens.numel())
-    if uses_our_attention(model):
-        # A 4D mask stops transformers from building its own. This one takes no memory and is never read.
-        mask = torch.zeros((), dtype=model.dtype, device=device).expand(1, 1, len(nodes), len(nodes))
-        inputs["tuneyard_tree"] = layout.tree
-    else:
-        mask = additive_mask(layout.tree.trie.visible(nodes, nodes), model.dtype, device)
-    return inputs | {"attention_mask": mask} | ({stateful.KEYWORD: layout.chains} if layout.chains else {})
+    # A 4D mask stops transformers from building its own. This one takes no memory and is never read.
+    mask = torch.zeros((), dtype=model.dtype, device=device).expand(1, 1, tokens.numel(), tokens.numel())
+    inputs = {"input_ids": tokens, "position_ids": positions, "attention_mask": mask, "tuneyard_tree": layout.tree}
+    return inputs | ({stateful.KEYWORD: layout.chains} if layout.chains else {})
 
 
 def _in_padded_rows(output: Any, layout: Layout) -> Any:

@@ -32,7 +32,7 @@ def reached(model, batch, **options):
 
 @pytest.mark.parametrize("family", [*EXPERTS, "qwen3_next", "granitemoehybrid"])
 def test_the_balancing_loss_and_its_gradient_are_those_of_the_padded_batch(family):
-    stock = make_family(family, router_aux_loss_coef=1.0, sliding_window=512).train()
+    stock = make_family(family, router_aux_loss_coef=1.0).train()
     ours = copy.deepcopy(stock)
     sharing, tokens = with_sharing(ours, setting=True), 0
     for seed in range(3):
@@ -52,7 +52,7 @@ def test_the_balancing_loss_and_its_gradient_are_those_of_the_padded_batch(famil
 
 @pytest.mark.parametrize("family", EXPERTS + HYBRIDS)
 def test_sharing_gives_the_loss_and_gradients_of_the_padded_batch(family, monkeypatch):
-    stock = with_long_memory(make_family(family, sliding_window=512)).train()
+    stock = with_long_memory(make_family(family)).train()
     ours = copy.deepcopy(stock)
     sharing, tokens = with_sharing(ours, setting=True), 0
     for seed, chunk in enumerate((64, 1, 3, 8)):

@@ -20,6 +20,7 @@ MODELS = {
     "mistral, window of 5": ("mistral", {"sliding_window": 5}),
     "qwen2, one windowed layer": ("qwen2", {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 1}),
     "llama, eager": ("llama", {"attn_implementation": "eager"}),
+    "gemma2, eager": ("gemma2", {"attn_implementation": "eager", "sliding_window": 5, "attn_logit_softcapping": 2.0}),
     "granite, scaled logits": ("granite", {"logits_scaling": 4.0}),
 }
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"))]
@@ -93,7 +94,7 @@ def test_changing_one_row_changes_no_other_rows_log_probabilities():
 
 
 def test_a_window_that_attention_is_not_told_about_sends_longer_rows_down_the_plain_path():
-    stock = make_model("mistral", sliding_window=30, attn_implementation="eager")
+    stock = make_model("phimoe", sliding_window=30, num_local_experts=2).eval()
     ours = copy.deepcopy(stock)
     sharing = with_sharing(ours)
     assert sharing.max_length == 30
@@ -110,6 +111,7 @@ def test_a_window_that_attention_is_not_told_about_sends_longer_rows_down_the_pl
     [
         ("minimax", {"num_local_experts": 2, "head_dim": 16}, "linear_attention layers"),
         ("bloom", {}, "probe"),
+        ("gptj", {"rotary_dim": 8}, "probe"),
     ],
 )
 def test_a_model_that_sharing_would_change_takes_the_plain_path_and_says_why(family, config, reason):
@@ -153,3 +155,13 @@ def test_without_a_c_compiler_the_head_does_without_triton_and_says_so(monkeypat
     assert "Failed to find C compiler" in caplog.text and "apt install gcc" in caplog.text
     gradients = loss_and_gradients(ours, batch, fused_lm_head=True)[1]
     assert relative_error(gradients, loss_and_gradients(stock, batch)[1]) < 1e-5
+
+
+def test_eager_attention_keeps_nothing_as_large_as_the_square_of_a_micro_batch():
+    model = make_model("gemma2", attn_implementation="eager", head_dim=16)
+    sharing, sizes = with_sharing(model, setting=True), []
+    rows = [TokenSequence([1, 2, 3, *[row] * 20], [(20, 23)]) for row in range(10, 110)]
+    with torch.autograd.graph.saved_tensors_hooks(lambda saved: sizes.append(saved.numel()) or saved, lambda x: x):
+        model(**pad_sequences(rows, 0), fused_lm_head=True)
+    assert sharing.computed_tokens == 3 + 100 * 19
+    assert max(sizes) < sharing.computed_tokens**2 / 4
