@@ -50,7 +50,7 @@ class Notes:
             if weight and isinstance(value, Tensor):
                 self._unread.append((name, weight, value))
             elif weight:
-                self.sums[name] += weight * value
+                self.sums[name] += weight * float(value)
 
     def read(self, *others: Tensor) -> list[float]:
         """Bring `sums` up to date, and return the values of `others`, in one transfer from the device."""

@@ -127,7 +127,8 @@ def _probe(model: Any, sharing: Sharing) -> str | None:
 
     def run(length: int) -> tuple[Any, Tensor]:
         batch = {"input_ids": rows[:, :length], "labels": rows[:, :length]}
-        layout, inputs = sharing.lay_out(batch), {name: ids.to(model.device) for name, ids in batch.items()}
+        layout = sharing.lay_out(batch)
+        inputs: dict[str, Any] = {name: ids.to(model.device) for name, ids in batch.items()}
         inputs |= {LAYOUT: layout, "fused_lm_head": True} | ({"output_router_logits": True} if balances else {})
         return layout, model(**inputs).log_probs[:, -_PROBE_TOKENS:]
 

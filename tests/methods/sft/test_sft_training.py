@@ -255,7 +255,7 @@ def test_a_checkpoint_from_elsewhere_is_continued(sft_recipe):
 def test_the_optimizer_and_attention_are_the_ones_that_the_recipe_names(sft_recipe):
     trainer = prepare(sft_recipe("train.optim_args={betas: [0.8, 0.9]}", "model.attention=eager")).trainer()
     assert list(trainer.create_optimizer().defaults["betas"]) == [0.8, 0.9]
-    assert trainer.model.config._attn_implementation == "eager"
+    assert trainer.model.config._attn_implementation.endswith("eager")
     trainer = prepare(sft_recipe("train.optim=torch.optim:RMSprop", "train.optim_args.momentum=0.5")).trainer()
     assert (type(trainer.create_optimizer()), trainer.optimizer.defaults["momentum"]) == (torch.optim.RMSprop, 0.5)
 

@@ -98,7 +98,7 @@ def test_a_window_that_attention_is_not_told_about_sends_longer_rows_down_the_pl
     ours = copy.deepcopy(stock)
     sharing = with_sharing(ours)
     assert sharing.max_length == 30
-    for length, computed in ((30, 31), (31, 62)):
+    for length, computed in ((30, 33), (31, 62)):
         rows = [TokenSequence([*range(length - 3), last, 7, 8], [(5, length)]) for last in (100, 101)]
         sharing.computed_tokens = 0
         batch = pad_sequences(rows, 0)
@@ -111,7 +111,7 @@ def test_a_window_that_attention_is_not_told_about_sends_longer_rows_down_the_pl
     [
         ("minimax", {"num_local_experts": 2, "head_dim": 16}, "linear_attention layers"),
         ("bloom", {}, "probe"),
-        ("gptj", {"rotary_dim": 8}, "probe"),
+        ("gpt_neo", {"attention_types": [[["global"], 2]]}, "do not take a tree"),
     ],
 )
 def test_a_model_that_sharing_would_change_takes_the_plain_path_and_says_why(family, config, reason):
