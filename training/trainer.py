@@ -40,6 +40,8 @@ class StepTrainer(SavingTrainer):
     saves_last_model = False
     # Whether the model runs a micro-batch's rows end to end, without their padding.
     packs_rows = False
+    # Whether `step_items` needs the step's own weights or the other ranks. Nothing is then collated ahead.
+    steps_need_the_model = False
 
     def __init__(self, setup: TrainingSetup[Any], **options: Any) -> None:
         # TRL casts a quantised model's adapter to bfloat16, and PEFT leaves modules_to_save in the base's precision.
@@ -60,7 +62,7 @@ class StepTrainer(SavingTrainer):
     @property
     def collates_ahead(self) -> bool:
         """On a CPU there is no device to keep busy, and a second thread would take cores from the first."""
-        return self.args.device.type != "cpu"
+        return self.args.device.type != "cpu" and not self.steps_need_the_model
 
     @staticmethod
     def items_of(record: dict[str, Any]) -> list[BatchItem]:
@@ -70,6 +72,13 @@ class StepTrainer(SavingTrainer):
     def batch_items(self, record: dict[str, Any], epoch: int | None) -> list[BatchItem]:
         """For a trainer whose items change from epoch to epoch. `epoch` is None in validation."""
         return self.items_of(record)
+
+    def step_items(self, rows: StepRows, epoch: int | None) -> list[BatchItem]:
+        """Work on a whole step before it is cut, such as rollouts. In validation, `rows` are a block of rows.
+
+        Every rank gets all the rows, and must return the same items: at least one.
+        """
+        return [item for record in rows for item in self.batch_items(record, epoch)]
 
     def collate(self, items: list[BatchItem]) -> dict[str, Any]:
         """It may run ahead, in another thread. So it uses neither the model, the device nor a global random state."""
@@ -87,13 +96,17 @@ class StepTrainer(SavingTrainer):
         """Log a mean over the current micro-batch beside the loss. A tensor is read when the step ends."""
         self._noted[name] = value
 
+    def note_step(self, metrics: dict[str, float]) -> None:
+        """Log values of the whole training step beside the loss. Every rank gives the same."""
+        self._notes.add(metrics, 1 / self.args.world_size)
+
     def validation_metrics(self) -> dict[str, float]:
         """Further metrics for each validation. Every rank is asked."""
         return {}
 
     def micro_batches(self, rows: StepRows, epoch: int | None = 0) -> Iterator[MicroBatch]:
         """All the host's work for this rank's part of a step."""
-        items = [item for record in rows for item in self.batch_items(record, epoch)]
+        items = self.step_items(rows, epoch)
         total, batches = sum(item.weight for item in items) or 1, self._my_batches(items)
         for number, (batch, weight) in enumerate(batches, 1):
             inputs = self.collate(batch)

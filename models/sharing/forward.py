@@ -45,6 +45,7 @@ class Sharing:
     obstacle: str | None  # why it does not
     max_length: int | None = None  # longer rows take the plain path
     computed_tokens: int = 0
+    temperature: float = 1.0  # must be the one that TRL's head was given
 
     def covers(self, length: int) -> bool:
         return self.obstacle is None and (self.max_length is None or length <= self.max_length)
@@ -64,13 +65,16 @@ class Sharing:
         return TreeLayout(rows, labels, is_long, bool(_stateful_types(self.config)))
 
 
-def share_prefixes(model: Any, setting: bool | Literal["auto"] = "auto", obstacle: str | None = None) -> Sharing:
+def share_prefixes(
+    model: Any, setting: bool | Literal["auto"] = "auto", obstacle: str | None = None, temperature: float = 1.0
+) -> Sharing:
     """Wrap the forward of a model that has TRL's fused head. The head runs on labels only, with sharing or without."""
     model = without_adapter(model)
     config = model.config.get_text_config()
     sharing = Sharing(
         config, "compute.share_prefixes is off" if setting is False else obstacle or config_obstacle(config)
     )
+    sharing.temperature = temperature
     replace_forward(model, _shared_forward(model.forward, type(model).forward, sharing))
     if sharing.obstacle is None:
         attention = attention_of(config)
@@ -180,7 +184,7 @@ def _shared_forward(fused_forward: Callable[..., Any], signature: Any, sharing: 
         sharing.computed_tokens += inputs["input_ids"].numel()
         places, labels = to_device(layout.places, device), to_device(layout.labels, device)
         with factors_by_row(model, to_device(layout.is_long, device)) if layout.is_long.any() else nullcontext():
-            output, router_logits = score_labels(model, fused_forward, inputs, places, labels)
+            output, router_logits = score_labels(model, fused_forward, inputs, places, labels, sharing.temperature)
         output = _in_padded_rows(output, layout)
         return _with_balancing_loss(output, router_logits, copies, sharing.config) if balances else output
 

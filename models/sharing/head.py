@@ -23,7 +23,12 @@ _LOGIT_CHANGES = ("final_logit_softcapping", "logit_scale", "output_multiplier",
 
 
 def score_labels(
-    model: Any, fused_forward: Callable[..., Any], inputs: dict[str, Any], places: Tensor, labels: Tensor
+    model: Any,
+    fused_forward: Callable[..., Any],
+    inputs: dict[str, Any],
+    places: Tensor,
+    labels: Tensor,
+    temperature: float = 1.0,
 ) -> tuple[FusedCausalLMOutput, tuple[Tensor, ...]]:
     """Per-token fields of shape (1, len(places)), and the logits of the routers, if the inputs ask for those.
 
@@ -41,8 +46,10 @@ def score_labels(
     head = model.get_output_embeddings()
     if _is_frozen_product(model, head):
         inputs = {name: value for name, value in inputs.items() if name != "fused_lm_head"} | {"use_cache": False}
-        hidden = pick(model.base_model(**inputs))
-        fields = _FrozenHead.apply(hidden, head.weight, head.bias, labels, hidden.requires_grad)
+        hidden, bias = pick(model.base_model(**inputs)), head.bias
+        if temperature != 1:
+            hidden, bias = hidden / temperature, None if bias is None else bias / temperature
+        fields = _FrozenHead.apply(hidden, head.weight, bias, labels, hidden.requires_grad)
         output = FusedCausalLMOutput(**{name: field[None] for name, field in zip(PER_TOKEN, fields, strict=True)})
         return output, tuple(router_logits)
     if isinstance(head, TrainableTokensWrapper):
