@@ -81,6 +81,9 @@ def share_prefixes(
         use_tree_attention(config)
         if _stateful_types(config):
             stateful.follow_chains(config)
+        for module in model.modules():
+            if getattr(module, "attn_temperature_tuning", False):
+                module.register_forward_pre_hook(_no_tuning_in_a_tree, with_kwargs=True)
         sharing.obstacle = _probe(model, sharing)
         if sharing.obstacle:
             set_attention(config, attention)
@@ -107,6 +110,11 @@ def config_obstacle(config: Any) -> str | None:
     return None
 
 
+def _no_tuning_in_a_tree(attention: Any, args: Any, options: dict[str, Any]) -> None:
+    """Llama 4 scales a query by its column, which in a trie is not its position. Rows that share have a scale of 1."""
+    attention.attn_temperature_tuning = "tuneyard_tree" not in options
+
+
 def _layer_types(config: Any) -> list[str]:
     return getattr(config, "layer_types", None) or []
 
@@ -121,6 +129,8 @@ def _probe(model: Any, sharing: Sharing) -> str | None:
     window = getattr(config, "sliding_window", None) if not layers or "sliding_attention" in layers else None
     # Another name for a window, and Llama 4's chunks.
     other_limits = [getattr(config, name, None) for name in ("window_size", "attention_chunk_size")]
+    if getattr(config, "attn_temperature_tuning", False):
+        other_limits.append(config.floor_scale - 1)
     balances = hasattr(config, "output_router_logits") and getattr(config, "router_aux_loss_coef", None)
 
     # A scan hands its state on only after a whole chunk.

@@ -6,6 +6,8 @@ import torch
 from support.families import make_family
 from support.sharing import loss_and_gradients, random_rows, with_sharing
 from support.steps import relative_error
+from tuneyard.data.chat.tokens import TokenSequence
+from tuneyard.models.llama4 import expose_body
 from tuneyard.models.micro_batches import pad_sequences
 from tuneyard.models.sharing import stateful
 
@@ -86,3 +88,15 @@ def test_the_probe_catches_a_stateful_layer_that_is_not_told_of_the_trie_even_in
     model = make_family("lfm2").bfloat16()
     model.model.layers[0].conv.register_forward_pre_hook(forget, with_kwargs=True)
     assert "layers of the model that do not take a tree" in with_sharing(model).obstacle
+
+
+@pytest.mark.parametrize(("length", "shared"), [(19, True), (30, False)])
+def test_llama_4_scales_a_query_by_its_position_and_not_by_its_place_in_the_trie(length, shared):
+    stock = make_family("llama4", floor_scale=20, attn_scale=1.0).train()
+    ours = copy.deepcopy(stock)
+    expose_body(ours)
+    sharing = with_sharing(ours, setting=True)
+    ours.activation_checkpointing_enable()
+    batch = pad_sequences([TokenSequence([1, 2, *range(row, row + length - 2)], [(2, length)]) for row in (9, 50)], 0)
+    assert relative_error(reached(ours, batch, fused_lm_head=True)[1], reached(stock, batch)[1]) < 1e-5
+    assert (sharing.computed_tokens < 2 * length) == shared
