@@ -18,18 +18,30 @@ from ..patches import keep_stop_tokens
 from ..recipes import Recipe
 from .llama4 import expose_body
 from .loading import Loading, load_pretrained
+from .parts import reads_images
 from .vocabulary import grow_embeddings
 
 
 def load_causal_lm(loading: Loading, recipe: Recipe, tokenizer: Any) -> Any:
     """A checkpoint with towers is loaded whole, so that adapters and exports have the names of its own class."""
-    default = AutoModelForImageTextToText if takes_images(stored_config(loading.folder)) else AutoModelForCausalLM
+    stored = stored_config(loading.folder)
+    has_own_code = loading.trust_remote_code and "AutoModelForCausalLM" in (stored.get("auto_map") or ())
+    default = AutoModelForImageTextToText if takes_images(stored) and not has_own_code else AutoModelForCausalLM
     return load_generating_model(loading.model_class(default), loading, tokenizer)
 
 
 def load_generating_model(model_class: Any, loading: Loading, processor: Any) -> Any:
-    model = load_pretrained(model_class, _dequantising(loading))
+    stored = stored_config(loading.folder)
+    if stored.get("model_type") in ("gemma3n", "gemma3n_text"):
+        # It clips these small tables in place, which packed weights do not allow.
+        loading = replace(loading, unquantised=(*loading.unquantised, "prediction_coefs", "correction_coefs"))
+    model = load_pretrained(model_class, _dequantising(loading, stored.get("quantization_config") or {}))
     expose_body(model)
+    if reads_images(model) and model.base_model is model:
+        raise UserError(
+            f"model.name: a {type(model).__name__} cannot be trained, because it gives no hidden states apart from "
+            "its output head. Name another model."
+        )
     fit_to_tokenizer(model, processor)
     return model
 
@@ -51,9 +63,8 @@ def takes_images(config: dict[str, Any]) -> bool:
     return bool(own_class) and not saved_as_text and not config.get("is_encoder_decoder")
 
 
-def _dequantising(loading: Loading) -> Loading:
+def _dequantising(loading: Loading, stored: dict[str, Any]) -> Loading:
     """Weights that are published in these formats have kernels for inference only."""
-    stored = stored_config(loading.folder).get("quantization_config") or {}
     if (method := stored.get("quant_method")) not in ("mxfp4", "fp8"):
         return loading
     if loading.quantization != "none":

@@ -4,9 +4,16 @@ import re
 from typing import Any
 
 from torch import nn
+from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
 
 _TOWER = re.compile("vision|visual|audio|multi_modal|connector|embed_tokens_extend")
 _ROUTER = re.compile("(.*_)?(router|gate)")
+
+
+def reads_images(model: Any) -> bool:
+    """Whether `AutoModelForImageTextToText` is what loads this model."""
+    own_class = MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES.get(model.config.model_type)
+    return any(kind.__name__ == own_class for kind in type(model).__mro__)
 
 
 def towers(model: Any) -> dict[str, nn.Module]:
