@@ -184,6 +184,9 @@ class RowScore(Record):
     # The answer and the reference as chat messages, where their text has a template's wrapper or calls a tool.
     answer_message: dict[str, Any] | None = None
     reference_message: dict[str, Any] | None = None
+    # For rewards: the answer's tokens, and the tool calls and results that came before it.
+    answer_ids: list[int] | None = None
+    earlier_turns: list[dict[str, Any]] | None = None
     full_prompt: FullPrompt | None = None  # only where a judge grades the answer
 
 
