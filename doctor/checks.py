@@ -16,8 +16,9 @@ def _host(name: str, fix: str, module: str = "host", seconds: float = 120) -> Ch
     return Check(name, function, fix=fix, seconds=seconds, one_gpu=False)
 
 
-def _equality(name: str, fix: str, one_gpu: bool = True) -> Check:
-    return Check(name, f"{__package__}.equality:against_plain_training", (name,), fix, one_gpu=one_gpu)
+def _equality(name: str, fix: str, least_gpus: int = 0) -> Check:
+    function = f"{__package__}.equality:against_plain_training"
+    return Check(name, function, (name,), fix, least_gpus=least_gpus, one_gpu=not least_gpus)
 
 
 def _race(side: str) -> list[Check]:
@@ -43,5 +44,5 @@ CHECKS = [
     Check("decoding", f"{__package__}.decoding:against_plain_decoding", fix=REPORT),
     *_race("ours"),
     *_race("stock"),
-    *(_equality(name, f"Train with compute.processes: 1. {REPORT}", one_gpu=False) for name in ("ddp", "fsdp")),
+    *(_equality(name, f"Train with compute.processes: 1. {REPORT}", least_gpus=2) for name in ("ddp", "fsdp")),
 ]

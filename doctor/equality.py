@@ -14,7 +14,6 @@ from ..launch.launcher import launch
 from ..models.devices import compute_dtype, current_device
 from ..worker import train
 from ..worker.jobs import TrainJob
-from .device import gpu_count
 from .jobs import LocalChannel, scratch_recipe, training_job
 from .made_rows import answered, made, preferred, system_prompt
 from .plain_training import Course, change_of, saved_weights, train_plainly
@@ -58,8 +57,6 @@ CASES = {
 
 def against_plain_training(scratch: Path, name: str, *overrides: str) -> Finding:
     case, device = CASES[name], current_device()
-    if case.several_gpus and gpu_count() < 2 and not overrides:
-        return Finding("skipped", "It needs two GPUs.")
     if name == "qlora" and device.type == "mps":
         return Finding("skipped", "Apple's GPU trains no quantised model.")
     job = small_job(scratch, case, "compute.share_prefixes=true", *_SGD, *case.overrides, *overrides)

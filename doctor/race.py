@@ -11,6 +11,7 @@ from typing import Any
 from ..errors import is_out_of_memory
 from ..methods import load_method
 from ..models.devices import current_device, memory_bytes
+from ..models.hardware import Hardware
 from ..training.session import run_trainer
 from ..worker.forecast import forecast
 from ..worker.jobs import TrainJob
@@ -26,7 +27,7 @@ from .stock import Stopwatch, forget_peak_memory, peak_memory
 from .stock_job import stock_job
 
 Values = dict[str, Any]
-_FEWEST_STEPS, _MOST_STEPS, _MOST_TINY_STEPS = 3, 12, 6
+_FEWEST_STEPS, _MOST_STEPS, _MOST_TINY_STEPS = 3, 12, 4
 _STOCK_SECONDS = 12  # the aim for stock TRL's timed steps, if it reaches the share of the matrix rate below
 _LIKELY_SHARE = 0.35
 _RETRIES = 2
@@ -57,7 +58,7 @@ def run(scratch: Path, name: str) -> Finding:
     _train(_job(scratch, workload, shape, steps=1, seed=1))
     job = _job(scratch, workload, shape, steps_for(workload, shape, rate), seed=0)
     forget_peak_memory(device.type)
-    expected = forecast(job.recipe, job.start, job.data).peak_memory_bytes
+    expected = forecast(job.recipe, job.start, job.data, Hardware.of_this_process(job.recipe), False).peak_memory_bytes
     seconds, loss, retries = _train(job)
     peak, work = peak_memory(device.type), stock_job(job.run) | {"matrix_flops": rate}
     ours = speed(work, work["flops"], seconds) | {"peak_memory_bytes": peak, "forecast_memory_bytes": expected}

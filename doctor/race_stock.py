@@ -11,7 +11,7 @@ from . import stock
 from .results import Finding
 
 Values = dict[str, Any]
-_SEARCH_SECONDS = 40
+_SEARCH_SECONDS, _CPU_SEARCH_SECONDS = 40, 15
 _LOSS_ERROR = {"float32": 1e-3, "bfloat16": 5e-2, "float16": 5e-2}
 
 
@@ -47,7 +47,8 @@ def run(scratch: Path, name: str) -> Finding:
     if not job_file(scratch, name).exists():
         return Finding("skipped", "Stock TRL has nothing to race.")
     job = json.loads(job_file(scratch, name).read_bytes())
-    search = stock.search(job | {"search_rows": 2 * job["batch_size"]}, "warm_seconds", _SEARCH_SECONDS)
+    seconds = _CPU_SEARCH_SECONDS if job["device"] == "cpu" else _SEARCH_SECONDS
+    search = stock.search(job | {"search_rows": 2 * job["batch_size"]}, "warm_seconds", seconds)
     result = _fastest_that_fits(job, search)
     theirs = speed(job, job["stock_flops"], result["warm_seconds"])
     theirs |= {key: result[key] for key in ("peak_memory_bytes", "loss", "variant")}

@@ -21,6 +21,7 @@ class Check:
     arguments: tuple[str, ...] = ()
     fix: str = ""  # for when it raises, crashes or hangs
     seconds: float = 120
+    least_gpus: int = 0
     # Checks in a row that agree on these two share a process, and so its imports.
     one_gpu: bool = True  # transformers' Trainer would spread over all that it sees
     stock: bool = False  # it is about stock TRL, in a process that our trainers have not touched

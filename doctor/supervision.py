@@ -23,6 +23,7 @@ _ENV = {
     "PYTHONSAFEPATH": "1",
     "PYTHONUNBUFFERED": "1",
     "TOKENIZERS_PARALLELISM": "false",
+    "TRANSFORMERS_VERBOSITY": "error",
 }
 
 
@@ -48,6 +49,9 @@ def supervise(
             left = deadline - time.monotonic()
             if reason := reason_to_skip(check):
                 yield Outcome(check, Finding("skipped", reason))
+                continue
+            if len(gpus) < check.least_gpus:
+                yield Outcome(check, Finding("skipped", f"It needs {check.least_gpus} GPUs."))
                 continue
             if left <= 0:
                 yield Outcome(check, _out_of_time(check))
