@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 
 from ..errors import TuneyardError, UserError
 from ..reports.control_characters import spelled_out
-from .deploy_options import deploy_arguments, ui_arguments
+from .deploy_options import deploy_arguments, together_arguments, ui_arguments
 
 _RUN_HELP = "a run's folder, URL or id, or the name of a recipe in runs/ for its current release"
 _MODEL_HELP = "a run, a model's folder, a Hub id, a GGUF file, or a chat endpoint as NAME@URL"
@@ -253,6 +253,7 @@ COMMANDS: dict[str, tuple[Callable[[argparse.ArgumentParser], Any], str]] = {
     "deploy": (deploy_arguments, "put recipes on a Prefect work pool"),
     "join": (_recipe_and_overrides, "lend this machine to a run that trains on several"),
     "doctor": (_doctor, "check that this host trains correctly, and race stock TRL on it"),
+    "together": (together_arguments, "train on all the machines of a Slurm or Kubernetes job"),
 }
 
 if __name__ == "__main__":
