@@ -25,6 +25,7 @@ from peft import LoraConfig
 from torch.nn.functional import cross_entropy
 from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModelForCausalLM, AutoModelForMaskedLM, Trainer, TrainerCallback, TrainingArguments
+from transformers.utils import is_kernels_available
 from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
 
 Values = dict[str, Any]
@@ -126,6 +127,7 @@ def train(job: Values, rows: list[Values], batch_size: int, variant: Values) -> 
                 dtype=dtype if job["lora"] else torch.float32,
                 device_map={"": device},
                 attn_implementation=attention,
+                use_kernels=is_kernels_available(),  # the default, which fails without that package
             )
             lora = job["lora"] and LoraConfig(**job["lora"], target_modules="all-linear", task_type="CAUSAL_LM")
             kind, config = (TokenDPOTrainer, DPOConfig) if job["method"] == "dpo" else (SFTTrainer, SFTConfig)

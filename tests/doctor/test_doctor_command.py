@@ -56,7 +56,7 @@ def test_a_host_with_only_the_model_libraries_is_checked_and_raced(tmp_path):
     assert list(checks) == names
     for missing in ("prefect", "matplotlib", "wandb", "rich", "httpx", "tenacity", "loky", "pillow"):
         assert f"{missing} (missing)" in checks["packages"]["detail"]
-    assert [entry["status"] for entry in (checks["sharing"], checks["decoding"], race)] == ["ok"] * 3
+    assert [entry["status"] for entry in (checks["sharing"], checks["decoding"], race)] == ["ok"] * 3, done.stderr
     ours, stock = race["tuneyard"], race["stock"]
     assert ours["loss"] == pytest.approx(stock["loss"], rel=0.05)
     assert race["speedup"] == pytest.approx(stock["seconds"] / ours["seconds"])
