@@ -46,6 +46,14 @@ def without_gathering(trainer: Any, gather: Callable[[Any], Any] = lambda values
 
 
 @contextmanager
+def as_one_process(trainer: Any) -> Iterator[None]:
+    """TRL's GRPO loss sums over the ranks, and divides by their number. Our trainer weights each rank's part itself."""
+    with without_gathering(trainer):
+        trainer.accelerator.num_processes, trainer.accelerator.reduce = 1, lambda values, reduction: values
+        yield
+
+
+@contextmanager
 def every_position_labelled() -> Iterator[None]:
     """On a GPU, TRL's head looks for the labelled positions, which waits for the device four times a pass."""
     utils: Any = import_module("trl.trainer.utils")
@@ -108,6 +116,18 @@ def limit_hub_silence(seconds: float) -> None:
 
     if (session := hub.get_session()).timeout.read is None:
         session.timeout = hub.utils.httpx.Timeout(seconds)
+
+
+@contextmanager
+def hub_offline() -> Iterator[None]:
+    """`kernels` takes no argument that keeps it to the download cache, and the client reads its variable only once."""
+    from huggingface_hub import constants
+
+    before, constants.HF_HUB_OFFLINE = constants.HF_HUB_OFFLINE, True
+    try:
+        yield
+    finally:
+        constants.HF_HUB_OFFLINE = before
 
 
 def stop_download_counts() -> None:
