@@ -86,7 +86,7 @@ class _Flash(TorchDispatchMode):
 
 @contextmanager
 def flash_on_cpu() -> Iterator[None]:
-    varlen_attention._working_kinds.cache_clear()
+    varlen_attention.working_kinds.cache_clear()
     with patch.object(varlen_attention, "_DEVICES", ("cpu",)), _Flash():
         yield
-    varlen_attention._working_kinds.cache_clear()
+    varlen_attention.working_kinds.cache_clear()

@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import reduce
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
@@ -11,10 +11,15 @@ import torch
 from accelerate.utils import send_to_device
 
 from ..data.chat.tokens import decode
+from ..patches import attention_of
 from .adapters import without_adapter
 from .devices import same_to_rounding
+from .fused_layers import avoid_planned_attention
+from .inference import autocast_for, generation_bytes, generation_room
+from .merged_weights import merged_weights
+from .sharing.long_rope import longest_short_row
 from .sharing.prefix_cache import after_prefix
-from .sharing.tree_attention import uses_our_attention
+from .sharing.tree_attention import NAME
 from .sharing.trie import common_length
 
 _MAX_ROWS = {"cpu": 64}
@@ -50,20 +55,28 @@ def generate(
 
     For prompts that are more than their tokens, `collate` makes the inputs of a batch from its places in `prompts`.
     """
-    shared = _common_prefix(prompts) if share_prefix and len(prompts) > 1 and not _has_window(model) else 0
-    prefix_cache = None
-    if shared:
-        prefix = torch.tensor([prompts[0][:shared]], device=model.device)
-        prefix_cache = without_adapter(model).base_model(input_ids=prefix, use_cache=True).cache
-    held_once = prefix_cache is not None and _takes_one_copy(model, prefix_cache, prompts[0][shared])
-    answers: dict[int, Answer] = {}
-    for batch in _batches(prompts, max_new_tokens, shared, budget, tokenizer.model_max_length, model.device.type):
-        inputs = collate(batch) if collate else pad_prompts([prompts[index] for index in batch], shared)
-        inputs = send_to_device(inputs, model.device)
-        if prefix_cache is not None:
-            inputs["cache"] = after_prefix(prefix_cache) if held_once else _copied(prefix_cache, len(batch))
-        answers.update(zip(batch, _generate_batch(model, tokenizer, inputs, max_new_tokens), strict=True))
-        progress(len(answers), len(prompts))
+    # LongRoPE takes its factors from a batch's last position, so a row that may pass its limit runs alone.
+    switch = longest_short_row(model.config.get_text_config()) or tokenizer.model_max_length
+    # A prompt near the end of the context would cut the answers of its whole batch short.
+    longest_in_company = min(switch, tokenizer.model_max_length) - max_new_tokens
+    switches = switch < tokenizer.model_max_length and any(len(prompt) > longest_in_company for prompt in prompts)
+    shares = share_prefix and len(prompts) > 1 and not (_has_window(model) or switches)
+    shared, answers = _common_prefix(prompts) if shares else 0, dict[int, Answer]()
+    avoid_planned_attention(model)
+    with merged_weights(model), autocast_for(model):
+        prefix_cache = None
+        if shared:
+            prefix = torch.tensor([prompts[0][:shared]], device=model.device)
+            prefix_cache = without_adapter(model).base_model(input_ids=prefix, use_cache=True).cache
+        held_once = prefix_cache is not None and _takes_one_copy(model, prefix_cache, prompts[0][shared])
+        most_rows = partial(_most_rows, model, max_new_tokens, shared, held_once, budget, generation_room(model))
+        for batch in _batches(prompts, most_rows, longest_in_company):
+            inputs = collate(batch) if collate else pad_prompts([prompts[index] for index in batch], shared)
+            inputs = send_to_device(inputs, model.device)
+            if prefix_cache is not None:
+                inputs["cache"] = after_prefix(prefix_cache) if held_once else _copied(prefix_cache, len(batch))
+            answers.update(zip(batch, _generate_batch(model, tokenizer, inputs, max_new_tokens), strict=True))
+            progress(len(answers), len(prompts))
     return [answers[index] for index in range(len(prompts))]
 
 
@@ -71,8 +84,11 @@ def _generate_batch(model: Any, tokenizer: Any, inputs: dict[str, Any], max_new_
     """`inputs` is a batch whose rows all end at the last column."""
     length = inputs["input_ids"].shape[1]
     limit = max(1, min(max_new_tokens, tokenizer.model_max_length - length))
+    # Under FSDP, the caller keeps the ranks in step.
     sampling_off = {"do_sample": False, "temperature": None, "top_p": None, "top_k": None, "num_beams": 1}
-    output = model.generate(**inputs, **sampling_off, max_new_tokens=limit, max_length=None, use_cache=True)
+    output = model.generate(
+        **inputs, **sampling_off, max_new_tokens=limit, max_length=None, use_cache=True, synced_gpus=False
+    )
     stops = set(model.generation_config.eos_token_id)
     answers = []
     for ids in output[:, length:].tolist():
@@ -89,7 +105,7 @@ def _copied(cache: Any, rows: int) -> Any:
 
 def _takes_one_copy(model: Any, prefix_cache: Any, token: int) -> bool:
     """Not with another attention than ours, nor where a model works on its keys after caching them."""
-    if not uses_our_attention(model):
+    if attention_of(model.config.get_text_config()) != NAME:
         return False
     backbone, ids = without_adapter(model).base_model, torch.tensor([[token]], device=model.device)
     expected = backbone(input_ids=ids, cache=_copied(prefix_cache, 1)).last_hidden_state
@@ -114,19 +130,22 @@ def _common_prefix(prompts: Sequence[list[int]]) -> int:
     return length if length >= _SHORTEST_PREFIX_WORTH_SHARING else 0
 
 
+def _most_rows(model: Any, new_tokens: int, shared: int, held_once: bool, budget: int, room: int, longest: int) -> int:
+    return min(
+        _MAX_ROWS.get(model.device.type, _MAX_ROWS_ELSEWHERE),
+        4 * budget // (longest - shared),
+        _CACHED_PER_TRAINED_TOKEN * budget // (longest + new_tokens),
+        room // generation_bytes(model, longest - shared, longest + new_tokens - (shared if held_once else 0)),
+    )
+
+
 def _batches(
-    prompts: Sequence[list[int]], new_tokens: int, shared: int, budget: int, context: int, device: str
+    prompts: Sequence[list[int]], most_rows: Callable[[int], int], longest_in_company: int
 ) -> Iterator[list[int]]:
     order = sorted(range(len(prompts)), key=lambda index: -len(prompts[index]))
     while order:
         longest = len(prompts[order[0]])
-        rows = min(
-            _MAX_ROWS.get(device, _MAX_ROWS_ELSEWHERE),
-            4 * budget // (longest - shared),
-            _CACHED_PER_TRAINED_TOKEN * budget // (longest + new_tokens),
-        )
-        # A prompt near the end of the context would cut the answers of its whole batch short.
-        rows = max(rows, 1) if longest + new_tokens <= context else 1
+        rows = max(most_rows(longest), 1) if longest <= longest_in_company else 1
         yield order[:rows]
         order = order[rows:]
 

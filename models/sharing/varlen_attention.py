@@ -35,7 +35,7 @@ def has_kernel(query: Tensor, key: Tensor, value: Tensor, sequences: Sequences) 
     heads, size, dtype = query.shape[1], query.shape[-1], precision_of(query)
     if query.device.type not in _DEVICES or dtype.itemsize != 2 or not value.shape[-1] == size <= _LARGEST_HEAD:
         return False
-    return size % 8 == 0 and _kind(sequences) in _working_kinds(query.device, dtype, heads, key.shape[1], size)
+    return size % 8 == 0 and _kind(sequences) in working_kinds(query.device, dtype, heads, key.shape[1], size)
 
 
 def varlen_attention(
@@ -126,7 +126,7 @@ def _kind(sequences: Sequences) -> str:
 @cache
 @torch.inference_mode(False)
 @torch.enable_grad()
-def _working_kinds(device: torch.device, dtype: torch.dtype, heads: int, key_heads: int, size: int) -> set[str]:
+def working_kinds(device: torch.device, dtype: torch.dtype, heads: int, key_heads: int, size: int) -> set[str]:
     """Older GPUs lack the kernel, and builds differ in where they put the diagonal and how they lay out the sums.
 
     Every kind of call is tried at once, in both passes, so that none is first met in the middle of a step.

@@ -6,6 +6,7 @@ import torch
 
 from support.tiny import make_model, make_tokenizer
 from tuneyard.evaluation.likelihood import prepare_for_scoring
+from tuneyard.models import inference
 from tuneyard.models.generation import generate
 from tuneyard.models.sharing import prefix_cache, tree_attention
 
@@ -51,3 +52,57 @@ def test_a_prompt_near_the_end_of_the_context_shortens_only_its_own_answer():
     model = make_model("gpt2", len(tokenizer), max_position_embeddings=32).eval()
     model.generation_config.update(eos_token_id=[len(tokenizer) - 1], pad_token_id=0)
     assert [answer.tokens for answer in generate(model, tokenizer, [[5] * 30, [6] * 4], 10, 2048)] == [2, 10]
+
+
+def answers_alone(model, tokenizer, prompts, tokens):
+    model.generation_config.update(eos_token_id=[len(tokenizer)], pad_token_id=0)
+    outputs = (model.generate(torch.tensor([ids]), max_new_tokens=tokens)[0, len(ids) :] for ids in prompts)
+    return [tokenizer.decode(ids) for ids in outputs]
+
+
+def test_a_long_prompt_does_not_give_a_short_one_longropes_other_factors():
+    factors = {"short_factor": [1.0] * 8, "long_factor": [9.0] * 8, "original_max_position_embeddings": 32}
+    rope, tokenizer = {"rope_type": "longrope", "rope_theta": 100.0, "factor": 16.0} | factors, make_tokenizer()
+    model = make_model("llama", len(tokenizer), rope_parameters=rope, initializer_range=0.4).eval()
+    prompts = [list(range(10, 10 + length)) for length in (40, 29, 20, 18)]
+    expected = answers_alone(model, tokenizer, prompts, 6)
+    assert [answer.text for answer in generate(model, tokenizer, prompts, 6, 2048, share_prefix=True)] == expected
+
+
+@pytest.mark.parametrize("family", ["gemma2", "gpt_oss"])
+def test_eager_attention_answers_as_before_once_it_takes_trees(family):
+    tokenizer = make_tokenizer()
+    sizes = {"attn_logit_softcapping": 0.5} if family == "gemma2" else {"num_local_experts": 4}
+    model = make_model(family, len(tokenizer), head_dim=16, sliding_window=6, tie_word_embeddings=False, **sizes).eval()
+    prompts = [list(range(10, 10 + length)) for length in (25, 20, 18)]
+    expected = answers_alone(model, tokenizer, prompts, 6)
+    tree_attention.use_tree_attention(model.config)
+    assert tree_attention.uses_our_attention(model)
+    assert [answer.text for answer in generate(model, tokenizer, prompts, 6, 2048, share_prefix=True)] == expected
+
+
+def test_a_batchs_cache_fits_in_the_free_memory(monkeypatch):
+    tokenizer, caches = make_tokenizer(), []
+    model = make_model("llama", len(tokenizer), num_hidden_layers=12, num_key_value_heads=4).eval()
+    model.generation_config.update(eos_token_id=[len(tokenizer)], pad_token_id=0)
+    model.model.register_forward_hook(lambda module, args, output: caches.append(output.cache))
+
+    def largest_cache():
+        caches.clear()
+        generate(model, tokenizer, [[row] * 30 for row in range(12)], 3, 2048)
+        return max(sum(layer.keys.nbytes + layer.values.nbytes for layer in cache.layers) for cache in caches)
+
+    free = largest_cache()
+    weights = sum(parameter.nbytes for parameter in model.parameters())
+    monkeypatch.setattr(inference, "memory_bytes", lambda device: weights + free)
+    assert free / 5 < largest_cache() < free * 0.6
+    assert 1 < inference.tokens_that_fit(model, 10**6) < free / (3 * 128 * 4)
+
+
+def test_a_float32_head_beside_a_16_bit_base_generates_as_in_training():
+    tokenizer = make_tokenizer()
+    model = make_model("llama", len(tokenizer)).bfloat16().eval()
+    model.lm_head.float()
+    with torch.autocast("cpu", torch.bfloat16):
+        expected = answers_alone(model, tokenizer, [[5, 6, 7]], 4)
+    assert [answer.text for answer in generate(model, tokenizer, [[5, 6, 7]], 4, 2048)] == expected

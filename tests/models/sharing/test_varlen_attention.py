@@ -133,7 +133,7 @@ def test_pytorch_takes_the_arguments_of_both_passes(shape):
 
 
 def probe():
-    return varlen_attention._working_kinds.__wrapped__(CPU, torch.bfloat16, 4, 2, 16)
+    return varlen_attention.working_kinds.__wrapped__(CPU, torch.bfloat16, 4, 2, 16)
 
 
 def test_a_kernel_that_is_absent_or_wrong_in_either_pass_is_not_used(monkeypatch):
