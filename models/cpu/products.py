@@ -11,7 +11,7 @@ _SMALLEST_PRODUCT = 2**22
 
 
 @cache
-def _has_onednn() -> bool:
+def has_onednn() -> bool:
     is_x86 = torch.backends.cpu.get_cpu_capability().startswith("AVX")
     return is_x86 and torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
 
@@ -26,7 +26,7 @@ def _mkl_is_slow() -> bool:
 
 def repays_onednn(multiplications: int) -> bool:
     """It makes a kernel for each new shape, which a small product does not repay."""
-    return _has_onednn() and _mkl_is_slow() and multiplications >= _SMALLEST_PRODUCT
+    return has_onednn() and _mkl_is_slow() and multiplications >= _SMALLEST_PRODUCT
 
 
 def _onednn_is_faster(inputs: Tensor, weight: Tensor) -> bool:
@@ -34,7 +34,7 @@ def _onednn_is_faster(inputs: Tensor, weight: Tensor) -> bool:
     # Generation multiplies the same few rows' shape for every token, and there oneDNN wins on other processors too.
     fewest = 1 if _mkl_is_slow() else 4
     few_rows = fewest <= len(inputs) <= 64 and min(weight.shape) >= 128 and weight.is_contiguous()
-    return repays_onednn(len(inputs) * weight.numel()) or (_has_onednn() and few_rows)
+    return repays_onednn(len(inputs) * weight.numel()) or (has_onednn() and few_rows)
 
 
 def is_plain_cpu(tensor: Tensor) -> bool:

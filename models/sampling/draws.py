@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from ..transfer import to_device
-from .settings import Sampling
+from .settings import Sample, Sampling
 
 _BLOCK = 256
 _FIRST_CANDIDATES = 128
@@ -25,6 +25,7 @@ class Draws:
     def __init__(self, sampling: Sampling, seeds: Sequence[int]) -> None:
         self._sampling = sampling
         self._streams = [np.random.default_rng(seed) for seed in seeds] if sampling.temperature else []
+        self._drawn: list[tuple[Sequence[int], Tensor]] = []
 
     def next_tokens(self, logits: Tensor, rows: Sequence[int], sources: Tensor | None = None) -> Tensor:
         """One token for each of `rows`. `sources` names the logits of each, where several rows have the same."""
@@ -41,7 +42,21 @@ class Draws:
         sources = torch.arange(len(rows), device=logits.device) if sources is None else sources
         block = (blocks.sum(dim=-1)[sources] * speeds[:, :count]).argmax(dim=-1)
         within = (blocks[sources, block] * speeds[:, count:]).argmax(dim=-1)
-        return within.add_(block, alpha=_BLOCK)
+        tokens = within.add_(block, alpha=_BLOCK)
+        self._drawn.append((rows, weights[sources, tokens]))
+        return tokens
+
+    def samples(self, answers: Sequence[list[int]]) -> list[Sample]:
+        """`answers` holds the tokens that each row kept, which are the first that it drew."""
+        logs: list[list[float]] = [[] for _ in answers]
+        if self._drawn:
+            values = torch.cat([weights for _, weights in self._drawn]).log().tolist()
+            for row, value in zip((row for rows, _ in self._drawn for row in rows), values, strict=True):
+                logs[row].append(value)
+        stops = self._sampling.stop_tokens or ()
+        return [
+            Sample(ids, ids[-1] in stops, sum(own[: len(ids)], 0.0)) for ids, own in zip(answers, logs, strict=True)
+        ]
 
 
 def _weights(logits: Tensor, sampling: Sampling) -> Tensor:

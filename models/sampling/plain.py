@@ -10,9 +10,15 @@ from torch import Tensor
 from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteriaList
 
 from ..adapters import without_adapter
+from ..inference import generation_bytes, generation_room
+from ..sharing.long_rope import longest_short_row
 from .draws import Draws
 from .settings import Request, Sample, Sampling
 
+# A token in the key-value cache takes a small part of the memory that it takes in training.
+_CACHED_PER_TRAINED_TOKEN = 16
+_MAX_ROWS = {"cpu": 64}
+_MAX_ROWS_ELSEWHERE = 128
 _NO_SEARCH = {"do_sample": False, "temperature": None, "top_p": None, "top_k": None, "num_beams": 1}
 
 
@@ -24,6 +30,23 @@ def pad_prompts(prompts: list[list[int]], image_token: int | None = None) -> dic
         rows.append([filler] * gap + ids)
         masks.append([0] * gap + [1] * len(ids))
     return {"input_ids": torch.tensor(rows), "attention_mask": torch.tensor(masks)}
+
+
+def padded_batches(model: Any, requests: dict[int, Request], budget: int) -> Iterator[list[int]]:
+    """Rows of a similar length, as many as fit in memory."""
+    config, room = model.config.get_text_config(), generation_room(model)
+    # LongRoPE takes its factors from a batch's last position, and learned positions end with the context.
+    edge = longest_short_row(config) or getattr(config, "max_position_embeddings", None) or float("inf")
+    order = sorted(requests, key=lambda index: -len(requests[index].prompt))
+    while order:
+        batch = order[: _MAX_ROWS.get(model.device.type, _MAX_ROWS_ELSEWHERE)]
+        longest = len(requests[batch[0]].prompt)
+        end = longest + max(requests[index].limit for index in batch)
+        fitting = room // generation_bytes(model, longest, end)
+        rows = min(len(batch), fitting, 4 * budget // longest, _CACHED_PER_TRAINED_TOKEN * budget // end)
+        rows = max(rows, 1) if end <= edge else 1
+        yield order[:rows]
+        order = order[rows:]
 
 
 def sample_padded(
@@ -52,13 +75,13 @@ def sample_padded(
             max_new_tokens=max(request.limit for request in requests),
             max_length=None,
             use_cache=True,
+            synced_gpus=False,  # `lockstep` does this
         )
-    samples = []
+    answers = []
     for request, row in zip(requests, output[:, length:].tolist(), strict=True):
         ids = row[: request.limit]
-        end = next((at for at, token in enumerate(ids, 1) if token in stops), None)
-        samples.append(Sample(ids[:end], stopped=end is not None))
-    return samples
+        answers.append(ids[: next((at for at, token in enumerate(ids, 1) if token in stops), None)])
+    return draws.samples(answers)
 
 
 @contextmanager

@@ -21,6 +21,7 @@ class Sampling:
 class Sample:
     tokens: list[int]  # the new ones, with the stop token if there is one
     stopped: bool  # it ended by itself, not at its limit
+    log_probability: float = 0.0  # of all its tokens, at the temperature and before the filters; 0 when greedy
 
 
 @dataclass(frozen=True)

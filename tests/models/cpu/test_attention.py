@@ -37,7 +37,7 @@ def test_only_large_blocks_are_tiled_and_only_where_mkl_is_slow(
     (tmp_path / "cpuinfo").write_text(f"vendor_id\t: {cpuinfo}\n")
     monkeypatch.setattr(products, "Path", lambda _: tmp_path / "cpuinfo")
     monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: capability)
-    monkeypatch.setattr(products, "_has_onednn", lambda: True)
+    monkeypatch.setattr(products, "has_onednn", lambda: True)
     monkeypatch.setattr(products, "_mkl_is_slow", products._mkl_is_slow.__wrapped__)
     assert cpu_attention.is_faster_tiled(torch.empty(1, 9, queries, 64), torch.empty(1, 3, keys, 64)) == tiled
 
