@@ -59,7 +59,7 @@ class _Operations(TorchDispatchMode):
         counts, name, result = self.counts, operation.overloadpacket.__name__, operation(*args, **kwargs or {})
         if name == "lift_fresh":
             self.made_on_host[id(result)] = result
-        if not (operation.is_view or name in _FREE or operation.namespace == "profiler"):
+        if not (operation.is_view or name in _FREE or operation.namespace in ("profiler", "prim")):
             counts.by_name[name] += 1
         by_mask = name in ("index", "index_put", "index_put_") and any(
             index is not None and index.dtype == torch.bool for index in args[1]

@@ -11,10 +11,10 @@ from tuneyard.data.inputs import data_files
 from tuneyard.data.rows import Row, parse_rows
 from tuneyard.evaluation.likelihood import prepare_for_scoring
 from tuneyard.methods import row_format
+from tuneyard.models.causal_lm import fit_to_tokenizer
 from tuneyard.models.cpu.layers import speed_up_layers
 from tuneyard.models.devices import compute_dtype, current_device
 from tuneyard.models.generation import generate
-from tuneyard.models.causal_lm import fit_to_tokenizer
 from tuneyard.models.memory import scoring_tokens
 from tuneyard.recipes import load_recipe
 

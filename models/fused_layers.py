@@ -16,6 +16,9 @@ class LowRankTerm(NamedTuple):
     scale: float
     dropout: float
 
+    def to(self, dtype: torch.dtype) -> "LowRankTerm":
+        return self._replace(a=self.a.to(dtype), b=self.b.to(dtype))
+
 
 def precision_of(states: Tensor) -> torch.dtype:
     """What a matrix product with these states computes in."""
@@ -55,7 +58,7 @@ def lora_forward(layer: Any, x: Tensor, *args: Any, **options: Any) -> Tensor:
     dtype = precision_of(x)
     if args or options or dtype.itemsize != 2 or not (term := low_rank_term(layer)):
         return type(layer).forward(layer, x, *args, **options)
-    return add_term(layer.base_layer, term._replace(a=term.a.to(dtype), b=term.b.to(dtype)), x)
+    return add_term(layer.base_layer, term.to(dtype), x)
 
 
 def add_term(base: nn.Module, term: LowRankTerm, x: Tensor) -> Tensor:

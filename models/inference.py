@@ -14,7 +14,9 @@ _USABLE = 0.6
 
 def autocast_for(model: Any) -> AbstractContextManager[Any]:
     """As in training. Otherwise the float32 weights beside a 16-bit base would be multiplied in float32."""
-    return torch.autocast(model.device.type, model.dtype) if model.dtype.itemsize == 2 else nullcontext()
+    # Not `model.dtype`, which is that of the first weights, and those may be trained ones.
+    lower = next((own.dtype for own in model.parameters() if own.dtype in (torch.bfloat16, torch.float16)), None)
+    return torch.autocast(model.device.type, lower) if lower else nullcontext()
 
 
 def free_bytes(model: Any) -> int:

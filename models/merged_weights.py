@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -11,7 +11,7 @@ from torch.distributed.fsdp import FSDPModule
 from torch.nn.functional import linear
 
 from .cpu.products import is_plain_cpu
-from .fused_layers import LowRankTerm, add_term, is_lora, low_rank_term
+from .fused_layers import LowRankTerm, add_term, is_lora, low_rank_term, precision_of
 from .inference import free_bytes
 
 _SHARE_OF_FREE_MEMORY = 0.4
@@ -33,9 +33,7 @@ def merged_weights(model: Any) -> Iterator[None]:
     terms = {layer: term for layer, term in terms.items() if not term.dropout}
     with torch.no_grad(), torch.autocast(model.device.type, enabled=False):
         forwards = _merged(model, terms)
-        for layer in terms.keys() - forwards.keys():
-            a, b = (weights.to(model.dtype) for weights in terms[layer][:2])
-            forwards[layer] = partial(add_term, layer.base_layer, terms[layer]._replace(a=a, b=b))
+    forwards |= {layer: _cast_once(layer.base_layer, term) for layer, term in terms.items() if layer not in forwards}
     before = {layer: vars(layer).get("forward") for layer in forwards}
     try:
         for layer, forward in forwards.items():
@@ -46,6 +44,11 @@ def merged_weights(model: Any) -> Iterator[None]:
             vars(layer).pop("forward", None)
             if own:
                 layer.forward = own
+
+
+def _cast_once(base: nn.Module, term: LowRankTerm) -> Callable[[Tensor], Tensor]:
+    cast = cache(term.to)
+    return lambda x: add_term(base, cast(precision_of(x)), x)
 
 
 def _merged(model: Any, terms: dict[Any, LowRankTerm]) -> dict[Any, Callable[[Tensor], Tensor]]:

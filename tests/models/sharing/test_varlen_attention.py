@@ -1,5 +1,6 @@
 """The kernel runs on CUDA alone. Elsewhere a stand-in answers what is asked of it, sequence by sequence."""
 
+import copy
 from contextlib import nullcontext
 from functools import cache
 
@@ -7,9 +8,15 @@ import numpy as np
 import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
+from trl.trainer.utils import add_fused_lm_head
 
 from support.benchmarks import benchmark
+from support.steps import relative_error
+from support.tiny import make_model
+from tuneyard.data.chat.tokens import TokenSequence
+from tuneyard.models.micro_batches import pad_sequences
 from tuneyard.models.sharing import sequences, tree_attention, varlen_attention
+from tuneyard.models.sharing.forward import share_prefixes
 from tuneyard.models.sharing.trie import build_trie
 
 CPU = torch.device("cpu")
@@ -81,6 +88,31 @@ def test_blocks_give_the_output_and_gradients_of_each_row_alone(shape, window, w
     monkeypatch.setattr(tree_attention, "_BLOCK_QUERIES", {"cpu": 20})
     monkeypatch.setattr(tree_attention, "_MASKED_QUERIES", 25)
     assert max(errors(build_trie(rows_of(shape)), window, with_sinks, softcap)) < 1e-5
+
+
+@pytest.mark.parametrize(
+    ("family", "config"), [("llama", {}), ("gpt_oss", {"head_dim": 16, "sliding_window": 9, "num_local_experts": 4})]
+)
+def test_a_checkpointed_model_on_the_kernel_has_the_gradients_of_the_padded_batch(family, config, monkeypatch):
+    stock = make_model(family, **config).train()
+    ours = copy.deepcopy(stock)
+    add_fused_lm_head(ours)
+    share_prefixes(ours, setting=True)
+    ours.activation_checkpointing_enable()
+    batch = pad_sequences([TokenSequence(row.tolist(), [(80, len(row))]) for row in rows_of("long prompt")], 0)
+    expected = stock(**batch).loss
+    expected.backward()
+    monkeypatch.setattr(tree_attention, "_gather", None)
+    # Only attention rounds, so that the comparison can be tight.
+    monkeypatch.setattr(varlen_attention, "precision_of", lambda states: torch.float16)
+    attend = tree_attention.varlen_attention
+    monkeypatch.setattr(tree_attention, "varlen_attention", lambda *arguments: attend(*arguments).float())
+    with stand_in.flash_on_cpu():
+        loss = ours(**batch, fused_lm_head=True).loss
+        loss.backward()
+    assert loss.item() == pytest.approx(expected.item(), rel=1e-4)
+    gradients = [{name: weights.grad for name, weights in model.named_parameters()} for model in (ours, stock)]
+    assert relative_error(*gradients) < 0.005
 
 
 def test_stems_show_every_node_each_of_its_ancestors_once(monkeypatch):
