@@ -12,6 +12,7 @@ from trl.trainer.utils import add_fused_lm_head
 
 from ..data.chat.tokens import TokenSequence
 from ..models.adapters import without_adapter
+from ..models.inference import autocast_for, tokens_that_fit
 from ..models.micro_batches import cut, pad_sequences, sequence_item
 from ..models.sharing.forward import LAYOUT, Sharing, share_prefixes
 from ..recipes import Recipe
@@ -34,7 +35,8 @@ def prepare_for_scoring(model: Any, recipe: Recipe, obstacle: str | None = None)
     inner = without_adapter(model)
     if not hasattr(inner, "sharing_for_scoring"):
         add_fused_lm_head(inner, outputs=("log_probs", "is_top1"))
-        inner.sharing_for_scoring = share_prefixes(model, recipe.compute.share_prefixes, obstacle)
+        with autocast_for(model):
+            inner.sharing_for_scoring = share_prefixes(model, recipe.compute.share_prefixes, obstacle)
     return inner.sharing_for_scoring
 
 
@@ -49,10 +51,11 @@ def likelihoods(
 ) -> list[Likelihood]:
     items = [replace(sequence_item(sequence), payload=index) for index, sequence in enumerate(sequences)]
     results: dict[int, Likelihood] = {}
-    for batch in cut(items, budget, sharing.covers):
+    for batch in cut(items, tokens_that_fit(model, budget), sharing.covers):
         inputs = collate([sequences[item.payload] for item in batch])
         layout = {LAYOUT: sharing.lay_out(inputs)}
-        output = model(**send_to_device(inputs, model.device), **layout, fused_lm_head=True)
+        with autocast_for(model):
+            output = model(**send_to_device(inputs, model.device), **layout, fused_lm_head=True)
         sums = (values.sum(dim=1).tolist() for values in (output.log_probs, output.is_top1, output.label_mask))
         results |= {item.payload: Likelihood(*own) for item, *own in zip(batch, *sums, strict=True)}
         progress(len(results), len(sequences))
