@@ -4,6 +4,7 @@ import shlex
 from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from uuid import UUID
 
 from prefect import get_client
@@ -11,7 +12,7 @@ from prefect.client.orchestration import SyncPrefectClient
 from prefect.exceptions import PrefectHTTPStatusError
 from prefect.settings import get_current_settings
 
-from ..deployments.pools import find_pool
+from ..deployments.pools import default_secret_env, find_pool
 from ..deployments.registration import deploy, plan
 from ..errors import TuneyardError, UserError
 from .deploy_input import job_settings, pool_name, read_recipes, retraining
@@ -31,6 +32,7 @@ def command(arguments: Namespace) -> None:
     with prefect_client() as client:
         existing = find_pool(client, pool)
         job = job_settings(arguments, arguments.type or (existing.type if existing else "process"))
+        job = replace(job, pool_secret_env=default_secret_env(existing))
         print_deployments(deploy(client, plan(recipes, job), pool, job, schedule))
     print(f"Runs start once a worker is up: prefect worker start --pool {shlex.quote(pool)}")
 

@@ -66,6 +66,8 @@ def job_settings(arguments: Namespace, kind: str) -> JobSettings:
     _check_flags_fit(arguments, kind)
     if arguments.gpus is not None and arguments.gpus < 0:
         raise UserError("--gpus must be 0 or more.")
+    if arguments.machines is not None and arguments.machines < 1:
+        raise UserError("--machines must be 1 or more.")
     if arguments.cpu is not None and not 0 < arguments.cpu < math.inf:
         raise UserError("--cpu must be more than 0.")
     env, secrets = _env(arguments.env), _secrets(arguments.secret, kind)
@@ -74,6 +76,7 @@ def job_settings(arguments: Namespace, kind: str) -> JobSettings:
     return JobSettings(
         type=cast(PoolType, kind),
         gpus=arguments.gpus,
+        machines=arguments.machines,
         env=env,
         secrets=secrets,
         image=arguments.image,
@@ -87,6 +90,11 @@ def job_settings(arguments: Namespace, kind: str) -> JobSettings:
 
 
 def _check_flags_fit(arguments: Namespace, kind: str) -> None:
+    if arguments.machines is not None and kind != "kubernetes":
+        raise UserError(
+            f"--machines needs a kubernetes pool: a {kind} pool runs a job on one machine. Set compute.machines "
+            "instead, and run `tuneyard join` on the others."
+        )
     unfit = {"process": _CONTAINER_FLAGS + _KUBERNETES_FLAGS, "docker": _KUBERNETES_FLAGS}.get(kind, ())
     for flag in unfit:
         if getattr(arguments, flag) not in (None, []):

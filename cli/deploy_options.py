@@ -36,6 +36,9 @@ def deploy_arguments(parser: ArgumentParser) -> None:
     container.add_argument("--cpu", type=float, metavar="N", help="CPU cores")
     container.add_argument("--memory", metavar="SIZE", help="memory, such as 64Gi")
     cluster = parser.add_argument_group("on Kubernetes")
+    cluster.add_argument(
+        "--machines", type=int, metavar="N", help="pods that train together, each with --gpus (default: the recipe's)"
+    )
     cluster.add_argument("--namespace", metavar="NAME", help="the jobs' namespace")
     cluster.add_argument("--service-account", metavar="NAME", help="the jobs' service account")
     cluster.add_argument("--node-selector", **repeated, metavar="LABEL=VALUE", help="a label of the nodes; repeatable")

@@ -33,6 +33,9 @@ _KUBERNETES_VARIABLES: dict[str, tuple[str, Any, str]] = {
     "image_pull_secrets": ("array", [], 'The Secrets for a private registry, each as {"name": ...}.'),
     # Prefect gives a stopping flow 30 s, after it has told the server.
     "grace_seconds": ("integer", 60, "The time that an evicted pod gets to save a checkpoint."),
+    "pods": ("integer", None, "Set by `tuneyard deploy --machines`. Deploy again to change it."),
+    "completion_mode": ("string", None, "Set by `tuneyard deploy --machines`."),
+    "success_policy": ("object", None, "Set by `tuneyard deploy --machines`."),
 }
 
 
@@ -41,6 +44,11 @@ def find_pool(client: SyncPrefectClient, name: str) -> WorkPool | None:
         return client.read_work_pool(name)
     except ObjectNotFound:
         return None
+
+
+def default_secret_env(pool: WorkPool | None) -> list[dict[str, Any]]:
+    variables = pool.base_job_template.get("variables", {}).get("properties", {}) if pool else {}
+    return variables.get("secret_env", {}).get("default") or []
 
 
 def ensure_pool(client: SyncPrefectClient, name: str, kind: PoolType, variables: Collection[str]) -> None:
@@ -98,8 +106,16 @@ def _extend_manifest(template: Template) -> None:
     for name, (kind, default, description) in _KUBERNETES_VARIABLES.items():
         variable = {"title": name.replace("_", " ").title(), "type": kind, "description": description}
         items = {"items": {"type": "object"}} if kind == "array" else {}
-        template["variables"]["properties"][name] = {**variable, **items, "default": default}
-    pod = template["job_configuration"]["job_manifest"]["spec"]["template"]["spec"]
+        # Without a value, Prefect leaves the key out of the manifest.
+        template["variables"]["properties"][name] = variable | items | ({} if default is None else {"default": default})
+    job = template["job_configuration"]["job_manifest"]["spec"]
+    job.update(
+        completions="{{ pods }}",
+        parallelism="{{ pods }}",
+        completionMode="{{ completion_mode }}",
+        successPolicy="{{ success_policy }}",
+    )
+    pod = job["template"]["spec"]
     pod.update(
         nodeSelector="{{ node_selector }}",
         tolerations="{{ tolerations }}",

@@ -18,7 +18,6 @@ from ..store.files import is_locked
 from ..worker.jobs import STOP
 from . import machines
 from .allocation import Allocation
-from .launcher import SECONDS_TO_SAVE
 from .machines import StandingOffer, new_offers
 
 logger = logging.getLogger(__name__)
@@ -27,6 +26,8 @@ logger = logging.getLogger(__name__)
 ReadSecrets = Callable[[Recipe], tuple[Recipe, Mapping[str, str]]]
 
 _LOCK, _BEGUN = "first.lock", "begun"
+# After SIGTERM. The first machine may get its own signal later, and then saves and uploads a checkpoint.
+_SECONDS_TO_STAY = 110
 _SECONDS_KEPT = 7 * 24 * 3600
 
 
@@ -110,12 +111,13 @@ class Follower:
         return job.run.training() is not None
 
     def _on_sigterm(self, *_: object) -> None:
-        # The first machine may get its own signal some seconds later.
-        self._stop_by = self._stop_by or time.monotonic() + 2 * SECONDS_TO_SAVE
+        self._stop_by = self._stop_by or time.monotonic() + _SECONDS_TO_STAY
 
     def _pause(self) -> None:
         if self._stop_by is not None:
-            # As a failure, so that the scheduler ends the other machines too.
+            # It ends as a failure, so that the job does not go on without it. Slurm then kills the others at once.
+            while time.monotonic() < self._stop_by and is_locked(self._allocation.folder / _LOCK):
+                time.sleep(machines.SECONDS_BETWEEN_LOOKS)
             raise TuneyardError("This machine was stopped. The next attempt goes on from the last checkpoint.")
         time.sleep(machines.SECONDS_BETWEEN_LOOKS)
 

@@ -14,9 +14,13 @@ from prefect.exceptions import ObjectNotFound
 from prefect.workers.process import ProcessWorker
 
 from tuneyard.deployments.form import form_defaults
+from tuneyard.deployments.secrets import secrets_of_deployed_run
+from tuneyard.recipes import SFTRecipe
+from tuneyard.recipes.secrets import step_env
 
 CLUSTER = ("--type", "kubernetes", "--image", "registry.example/tuneyard:1", "--volume", "training:/mnt/training")
 ON_THE_CLAIM = ("output_dir=/mnt/training/runs", "data.train=/mnt/training/tickets.csv")
+IN_STORAGE = ("output_dir=s3://team/runs", "data.train=s3://team/rows")
 DOCKER = ("--type", "docker", "--image", "tuneyard:1")
 TOKEN = "hf_" + "a1B2" * 9
 
@@ -115,6 +119,56 @@ def test_a_pod_takes_one_gpu_unless_told_otherwise(pod, arguments, gpus):
     assert bool(spec["tolerations"]) == bool(gpus)
 
 
+@pytest.mark.parametrize(
+    ("arguments", "pods"),
+    [
+        (("--machines", 3), 3),
+        (("compute.machines=3",), 3),
+        (("--machines", 1), None),
+        (("compute.machines=3", "compute.main_address=first.example"), None),
+    ],
+)
+def test_training_and_retraining_get_a_pod_for_each_machine_and_releasing_gets_one(pod, client, name, arguments, pods):
+    manifest, _, _ = pod(*arguments, "--cron", "0 2 * * *")
+    assert (manifest["spec"].get("completions"), manifest["spec"].get("parallelism")) == (pods, pods)
+    training, retraining = deployment(client, name), deployment(client, name, "retrain")
+    assert retraining.job_variables == training.job_variables
+    assert not pods or retraining.parameters["recipe"]["compute"]["machines"] == pods
+    for flow in ("promote", "rollback"):
+        assert not {"pods", "command"} & deployment(client, name, flow).job_variables.keys()
+
+
+def test_a_pool_from_before_several_machines_takes_them_and_keeps_its_own_secrets(pod, client, name):
+    pod()
+    template = client.read_work_pool(name).base_job_template
+    for variable in ("pods", "completion_mode", "success_policy"):
+        del template["variables"]["properties"][variable]
+    for key in ("completions", "parallelism", "completionMode", "successPolicy"):
+        del template["job_configuration"]["job_manifest"]["spec"][key]
+    secret = {"name": "AWS_SECRET_ACCESS_KEY", "valueFrom": {"secretKeyRef": {"name": "aws", "key": "key"}}}
+    template["variables"]["properties"]["secret_env"]["default"] = [secret]
+    client.update_work_pool(name, WorkPoolUpdate(base_job_template=template))
+
+    manifest, _, container = pod("--machines", 2, "output_dir=s3://team/runs")
+    assert (manifest["spec"]["completionMode"], manifest["spec"]["completions"]) == ("Indexed", 2)
+    assert secret in container["env"]
+    env = {variable["name"]: variable.get("value") for variable in container["env"]}
+    assert env["TUNEYARD_WORK_DIR"].startswith("/mnt/training/")
+    assert env["PREFECT_FLOW_RUN_EXECUTE_SIGTERM_BEHAVIOR"] == "relinquish"
+
+
+def test_a_joining_pod_reads_the_secrets_of_its_run_from_their_blocks(deploy, client, name):
+    Secret(value=TOKEN).save(name)
+    settings = ("compute.env.DB_PASS=hunter", f"hub.token_block={name}")
+    assert deploy(*CLUSTER, *ON_THE_CLAIM, "--machines", 2, *settings).code == 0
+    stored = deployment(client, name)
+    assert not re.search(f"hunter|{TOKEN}", stored.model_dump_json())
+    run = client.create_flow_run_from_deployment(stored.id)
+    renamed = SFTRecipe.model_validate(stored.parameters["recipe"] | {"name": "changed-in-the-form"})
+    recipe, secrets = secrets_of_deployed_run(renamed, str(run.id))
+    assert (step_env(recipe), secrets) == ({"DB_PASS": "hunter"}, {"HF_TOKEN": TOKEN})
+
+
 def test_a_docker_job_sees_the_gpus_and_the_recipes_folder(container, client, name, tmp_path):
     created = container("--gpus", 2, "--cpu", 4, "--memory", "32g", "--volume", f"{tmp_path}:/training")
     host = created["host_config"]
@@ -131,7 +185,7 @@ def test_a_docker_job_sees_the_gpus_and_the_recipes_folder(container, client, na
 
 def test_with_runs_in_object_storage_no_job_needs_a_volume(job, client, name):
     worker = pytest.importorskip("prefect_kubernetes.worker").KubernetesWorker
-    manifest = job(worker, *CLUSTER[:-2], "output_dir=s3://team/runs", "data.train=s3://team/rows").job_manifest
+    manifest = job(worker, *CLUSTER[:-2], *IN_STORAGE).job_manifest
     assert [mount["mountPath"] for mount in manifest["spec"]["template"]["spec"]["containers"][0]["volumeMounts"]] == [
         "/dev/shm"
     ]
@@ -240,6 +294,12 @@ def test_a_missing_input_is_only_a_warning_since_the_worker_may_have_it(deploy):
         ((*CLUSTER, "--memory", "64"), "like 64Gi"),
         (("--image", "tuneyard:1"), "--image does nothing on a process pool"),
         (("--gpus", 2, "compute.processes=4"), "compute.processes: 4"),
+        (("--machines", 2), "--machines needs a kubernetes pool"),
+        ((*CLUSTER, *ON_THE_CLAIM, "--machines", 0), "1 or more"),
+        ((*CLUSTER, *ON_THE_CLAIM, "--machines", 2, "compute.machines=4"), "compute.machines: 4"),
+        ((*CLUSTER, *ON_THE_CLAIM, "--machines", 2, "compute.main_address=a"), "Leave out compute.main_address"),
+        ((*CLUSTER[:-2], *IN_STORAGE, "--machines", 2), "ReadWriteMany"),
+        ((*CLUSTER, *IN_STORAGE, "--machines", 2, "--env", "TUNEYARD_WORK_DIR=/scratch"), "must share it"),
         (("--env", "WANDB_API_KEY=abc"), "--secret WANDB_API_KEY=NAME"),
         (("--env", f"HUB={TOKEN}"), "--env HUB is a secret"),
         (("--secret", f"HF_TOKEN={TOKEN}"), "never the value"),
