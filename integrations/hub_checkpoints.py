@@ -13,6 +13,7 @@ import huggingface_hub as hf
 
 from ..errors import TuneyardError, UserError
 from ..recipes.base import HubSettings
+from ..store.checkpoints import shards_folder
 from ..store.files import link_or_copy
 from . import hub
 
@@ -85,7 +86,9 @@ class CheckpointUploader:
 
         api, what = hub.client(None), hub.describe(self._settings)
         repo_id = self._repo_id = self._repo_id or hub.open_repo(api, self._settings)
-        files = hub.public_files(staged)
+        # The shards' index is a hidden file.
+        index = {path.relative_to(staged).as_posix(): path for path in shards_folder(staged).glob(".*")}
+        files = hub.public_files(staged) | index
         place = f"{self._run_id}/{staged.name}"
 
         def attempt() -> None:

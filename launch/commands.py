@@ -59,14 +59,15 @@ def training_command(recipe: Recipe) -> Iterator[Command]:
 
 
 def scoring_command(recipe: Recipe) -> AbstractContextManager[Command]:
-    """On this machine, with a whole model in each process."""
-    return leased_command(replace(topology_of(recipe), machines=1, address="127.0.0.1", sharded=False, own_config={}))
+    """On this machine alone, and sharded if training is."""
+    return leased_command(replace(topology_of(recipe), machines=1, address="127.0.0.1", own_config={}))
 
 
 @contextmanager
 def leased_command(topology: Topology) -> Iterator[Command]:
     with leased_gpus(topology.gpus, topology.processes) as gpus, leased_port() as port:
         env, processes = _ENV | topology.env, topology.processes or len(gpus) or 1
+        env["TUNEYARD_SHARDED"] = "1" if topology.sharded else "0"
         if gpus:
             env["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
         elif processes * topology.machines > 1:

@@ -17,13 +17,8 @@ from .leases import visible_gpus
 
 logger = logging.getLogger(__name__)
 
-_FSDP = {"fsdp_version": 2, "fsdp_auto_wrap_policy": "TRANSFORMER_BASED_WRAP", "fsdp_reshard_after_forward": True}
-# Checkpoints must load on one device, the probe needs real weights, and the recipe decides on gradient checkpointing.
-_FSDP_FIXED = {
-    "fsdp_state_dict_type": "FULL_STATE_DICT",
-    "fsdp_cpu_ram_efficient_loading": False,
-    "fsdp_activation_checkpointing": False,
-}
+# What an accelerate config may say of FSDP without asking for anything that we do not do.
+_OUR_FSDP = {"fsdp_offload_params": False, "fsdp_reshard_after_forward": True}
 _KINDS = ("NO", "MULTI_GPU", "MULTI_CPU", "FSDP")
 
 
@@ -40,12 +35,11 @@ class Topology:
     def accelerate_config(self, processes: int, port: int, machine_rank: int = 0) -> dict[str, Any]:
         total = processes * self.machines
         config: dict[str, Any] = {"rdzv_backend": "static"} | self.own_config
-        fsdp = _FSDP | (config.pop("fsdp_config", None) or {}) | _FSDP_FIXED
-        sharded = self.sharded and total > 1
         return config | {
             "compute_environment": "LOCAL_MACHINE",
-            "distributed_type": "FSDP" if sharded else "MULTI_GPU" if total > 1 else "NO",
-            "fsdp_config": fsdp if sharded else {},
+            # accelerate's FSDP needs the whole model first. The worker shards it while it loads.
+            "distributed_type": "MULTI_GPU" if total > 1 else "NO",
+            "fsdp_config": {},
             "num_processes": total,
             "num_machines": self.machines,
             "machine_rank": machine_rank,
@@ -71,13 +65,12 @@ def topology_of(recipe: Recipe) -> Topology:
         processes = max(1, own["num_processes"] // own.get("num_machines", 1))
     if gpus and processes and processes > len(gpus):
         raise UserError(f"compute.processes is {processes}, but there are {len(gpus)} GPUs. Lower it, or use auto.")
-    if machines > 1:
-        processes = processes or len(gpus) or 1
     sharded = compute.strategy == "fsdp" or (compute.strategy == "auto" and own.get("distributed_type") == "FSDP")
-    if sharded and not gpus:
-        raise UserError("compute.strategy: FSDP needs CUDA GPUs. Set it to ddp.")
-    if sharded and (recipe.model.quantization != "none" or not recipe.can_be_sharded):
-        raise UserError("compute.strategy: FSDP shards neither quantised weights nor image models. Set it to ddp.")
+    # The GPUs that happen to be free may not hold a sharded model.
+    if machines > 1 or sharded:
+        processes = processes or len(gpus) or 1
+    if sharded and recipe.model.quantization == "8bit":
+        raise UserError("compute.strategy: FSDP cannot shard 8-bit weights. Set model.quantization to 4bit.")
     named = pod_address() or compute.main_address or own.get("main_process_ip")
     address = (named or socket.gethostname()) if machines > 1 else ""
     return Topology(env, gpus, processes, machines, address or "127.0.0.1", sharded, own)
@@ -103,4 +96,7 @@ def _read_config(path: str | None) -> dict[str, Any]:
         raise UserError(f"{where} asks for {what}, which cuts or updates a step in its own way. Use MULTI_GPU or FSDP.")
     if kind == "FSDP" and (config.get("fsdp_config") or {}).get("fsdp_version", 1) != 2:
         raise UserError(f"{where} is for FSDP 1. Convert it with `accelerate to-fsdp2`.")
+    for key, ours in _OUR_FSDP.items() if kind == "FSDP" else ():
+        if config["fsdp_config"].get(key, ours) != ours:
+            logger.warning("%s: %s is ignored. Tuneyard shards each layer and keeps it on the GPUs.", where, key)
     return config

@@ -10,8 +10,10 @@ from transformers import set_seed
 from ..data.chat.template import tokenizer_of
 from ..errors import UserError
 from ..models.adapters import load_adapter
+from ..models.devices import compute_dtype, current_device
 from ..models.loading import Loading, weights_dtype
 from ..models.references import LocalModel
+from ..models.sharding import shard_count
 from ..models.sources import ADAPTER_CONFIG, on_this_machine
 from ..models.vocabulary import untrained_tokens
 from ..recipes import Recipe
@@ -26,7 +28,11 @@ def base_model(recipe: Recipe, folder: Path | None, processor: Any, **changes: A
     """The model without an adapter. `changes` are fields of `Loading` that differ from the recipe."""
     # Seeded, so that weights which start at random are the same in training and when the start is scored.
     set_seed(recipe.seed)
-    return load_method(recipe.method).load_model(Loading.of(recipe, folder, **changes), recipe, processor)
+    loading = Loading.of(recipe, folder, **changes)
+    model = load_method(recipe.method).load_model(loading, recipe, processor)
+    if loading.sharder:
+        loading.sharder.finish(model)
+    return model
 
 
 def starting_model(recipe: Recipe, start: StartingModel, processor: Any, **changes: Any) -> Any:
@@ -35,7 +41,9 @@ def starting_model(recipe: Recipe, start: StartingModel, processor: Any, **chang
 
 
 def trainable_model(recipe: Recipe, start: StartingModel, processor: Any) -> Any:
-    model = base_model(recipe, start.base.path, processor, dtype=weights_dtype(recipe))
+    trained_in = None if recipe.lora.enabled else compute_dtype(recipe.model, current_device())
+    how = {"dtype": weights_dtype(recipe), "sharded": shard_count() > 1, "trained_in": trained_in}
+    model = base_model(recipe, start.base.path, processor, **how)
     tokens = _tokens_to_learn(model, recipe, start, processor) if recipe.lora.enabled else []
     names = ", ".join(tokenizer_of(processor).convert_ids_to_tokens(tokens[:8]))
     if start.adapter is None or start.adapter.path is None:

@@ -2,6 +2,7 @@
 
 import logging
 import re
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
@@ -14,6 +15,7 @@ from ..patches import import_bitsandbytes, keep_trainable_layout
 from ..recipes import Recipe
 from ..recipes.user_code import import_object
 from .devices import compute_dtype, current_device
+from .sharding import Sharder
 from .tokenizers import cannot_load
 
 logger = logging.getLogger(__name__)
@@ -35,6 +37,8 @@ class Loading:
     config: dict[str, Any] = field(default_factory=dict)  # overrides the folder's config.json
     own_class: str | None = None  # the user's model class, as module:Class
     trust_remote_code: bool = False
+    sharded: bool = False  # over all processes, each of which must load the model
+    trained_in: torch.dtype | None = None  # for full training, the dtype that it computes in
 
     @classmethod
     def of(cls, recipe: Recipe, folder: Path | None, **changes: Any) -> Self:
@@ -53,6 +57,10 @@ class Loading:
             trust_remote_code=model.trust_remote_code,
         )
         return replace(loading, **changes)
+
+    @property
+    def sharder(self) -> Sharder | None:
+        return Sharder(self.device, self.trained_in, self.unquantised) if self.sharded and self.device != META else None
 
     def model_class(self, default: Any) -> Any:
         return import_object(self.own_class, "model.class") if self.own_class else default
@@ -92,14 +100,15 @@ def load_pretrained(model_class: Any, loading: Loading) -> Any:
     if loading.fused_kernels and device.type != "cuda":
         logger.warning("compute.fused_kernels is ignored: it needs a CUDA GPU.")
     try:
-        model, report = model_class.from_pretrained(
-            folder,
-            config=config,
-            device_map={"": device},
-            trust_remote_code=loading.trust_remote_code,
-            output_loading_info=True,
-            **options,
-        )
+        with loading.sharder.while_loading() if loading.sharder else nullcontext():
+            model, report = model_class.from_pretrained(
+                folder,
+                config=config,
+                device_map={"": device},
+                trust_remote_code=loading.trust_remote_code,
+                output_loading_info=True,
+                **options,
+            )
     except Exception as error:
         if is_out_of_memory(error):
             raise
@@ -139,5 +148,7 @@ def _quantization_config(loading: Loading) -> BitsAndBytesConfig:
         bnb_4bit_quant_type="nf4",
         bnb_4bit_use_double_quant=True,
         bnb_4bit_compute_dtype=loading.dtype,
+        # The same bytes, in a dtype that FSDP shards.
+        bnb_4bit_quant_storage=loading.dtype if loading.sharded else torch.uint8,
         llm_int8_skip_modules=skipped,
     )

@@ -11,7 +11,7 @@ from typing import Any
 from pydantic import Field
 
 from ..errors import UserError
-from .files import PARTIAL, file_hash, has_files, new_folder, remove_folder, value_hash
+from .files import PARTIAL, has_files, remove_folder
 from .records import StoredRecord
 
 logger = logging.getLogger(__name__)
@@ -30,9 +30,10 @@ class TrainingCost(StoredRecord):
     files: dict[str, int] = Field(default_factory=dict)
 
 
+_SHARDS = "shards"
 _TRAINER_FILES = (
     *(TrainingCost.file_name, "README.md", "trainer_state.json", "training_args.bin", "scheduler.pt", "scaler.pt"),
-    *("optimizer*", "rng_state*", "pytorch_model_fsdp*"),
+    *("optimizer*", "rng_state*", "pytorch_model_fsdp*", _SHARDS),
 )
 
 
@@ -58,9 +59,13 @@ def all_checkpoints(folder: Path) -> list[Path]:
     return sorted((path for path in folder.glob("checkpoint-*") if path.name[11:].isdecimal()), key=step_of)
 
 
+def shards_folder(checkpoint: Path) -> Path:
+    """Where FSDP's full training has its weights and optimizer state, in torch.distributed.checkpoint's format."""
+    return checkpoint / _SHARDS
+
+
 def is_sharded(checkpoint: Path) -> bool:
-    """accelerate stores the optimizer in another form under FSDP."""
-    return (checkpoint / "optimizer.bin").is_file()
+    return shards_folder(checkpoint).is_dir()
 
 
 def is_whole(checkpoint: Path) -> bool:
@@ -110,17 +115,6 @@ def prune(folder: Path, limit: int, history: History) -> None:
 
 def model_files(checkpoint: Path) -> list[Path]:
     return [path for path in checkpoint.iterdir() if not any(fnmatch(path.name, name) for name in _TRAINER_FILES)]
-
-
-def model_hash(checkpoint: Path) -> str:
-    """What `folder_hash` gives for the model that is saved from this checkpoint."""
-    files = (file for path in model_files(checkpoint) for file in (path, *path.rglob("*")) if file.is_file())
-    return value_hash({file.relative_to(checkpoint).as_posix(): file_hash(file) for file in files})
-
-
-def save_as_model(checkpoint: Path, model: Path) -> None:
-    with new_folder(model) as folder:
-        copy_model(checkpoint, folder)
 
 
 def copy_model(checkpoint: Path, folder: Path) -> None:

@@ -65,8 +65,8 @@ def train(
     logger.info("Run %s, with these settings beside the defaults:\n%s", run.id, _one_line_a_section(recipe))
     jobs: list[Job] = [TrainJob(recipe=recipe, run=run, start=start, data=data)]
     topology = topology_of(recipe)
-    if plan.roles and not topology.sharded and topology.machines == 1:
-        # The processes that train have the libraries and the GPUs.
+    if plan.roles and (topology.sharded or topology.machines == 1):
+        # The processes that train have the libraries and the GPUs, and a sharded model may need all of them.
         jobs.append(EvaluateJob(recipe=recipe, run=run, start=start, data=data, plan=plan, sets=sets))
     with training_command(recipe) as command:
         run_jobs(jobs, command, run.log)

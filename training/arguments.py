@@ -2,10 +2,12 @@
 
 import dataclasses
 import inspect
+from pathlib import Path
 from typing import Any
 
 import torch
 from transformers import SchedulerType, Trainer
+from transformers.trainer import OPTIMIZER_NAME
 from transformers.training_args import OptimizerNames
 
 from ..errors import UserError
@@ -13,6 +15,7 @@ from ..models.devices import compute_dtype, current_device
 from ..recipes import Recipe
 from ..recipes.mistakes import FAMILIAR_KEYS, nearest
 from ..recipes.user_code import import_object
+from ..store.checkpoints import all_checkpoints, is_whole
 from .order import total_steps
 from .setup import TrainingSetup
 
@@ -57,7 +60,7 @@ def training_arguments(setup: TrainingSetup[Any], config_class: Any, method_argu
         "max_steps": total_steps(train, len(setup.train_rows)),
         "num_train_epochs": train.num_train_epochs,
         "learning_rate": recipe.learning_rate,
-        "optim": _optimizer_name(recipe),
+        "optim": "paged_adamw_8bit" if _began_in_8_bits(setup) else _optimizer_name(recipe),
         "optim_args": ",".join(f"{key}={value}" for key, value in train.optim_args.items() if "," not in str(value)),
         "lr_scheduler_type": _choice("train.lr_scheduler_type", train.lr_scheduler_type, SchedulerType),
         "warmup_steps": int(train.warmup_steps) if train.warmup_steps >= 1 else train.warmup_steps,
@@ -109,10 +112,20 @@ def _choice(key: str, value: str, choices: Any) -> str:
     return value
 
 
+def _began_in_8_bits(setup: TrainingSetup[Any]) -> bool:
+    """Paged 8-bit AdamW was once the default for a quantised model on a GPU, and its checkpoints need it."""
+    recipe = setup.recipe
+    if recipe.train.optim is not None or recipe.model.quantization == "none":
+        return False
+    checkpoint = next(filter(is_whole, all_checkpoints(setup.run.checkpoints)), recipe.train.resume_from_checkpoint)
+    if checkpoint is None or not (file := Path(checkpoint, OPTIMIZER_NAME)).is_file():
+        return False
+    states = torch.load(file, map_location="meta", weights_only=True)["state"].values()
+    return any(key == "state1" or "bnb" in key for state in states for key in state)
+
+
 def _optimizer_name(recipe: Recipe) -> str:
     name, device = recipe.train.optim, current_device()
-    if name is None and recipe.model.quantization != "none" and device.type == "cuda":
-        return "paged_adamw_8bit"
     if name in (None, "adamw") or ":" in name:
         return "adamw_torch_fused" if device.type in ("cuda", "cpu") else "adamw_torch"
     return _choice("train.optim", name, OptimizerNames)

@@ -7,12 +7,16 @@ from typing import Any
 import torch
 from transformers import TrainerCallback
 
-from ..store.checkpoints import out_of_patience
+from ..store.checkpoints import best_step, out_of_patience
 from ..store.records import Progress
 from .order import validation_interval
 from .trainer import StepTrainer
 
 SECONDS_BETWEEN_SAVES = 300.0
+# Between two saves lie at least this many times the last one's seconds, so saving takes under 5% of the time.
+TRAINING_PER_SAVE = 24
+# A save that is quicker than this is not worth leaving out at a validation.
+QUICK_SAVE_SECONDS = 5.0
 
 
 class Schedule(TrainerCallback):
@@ -39,21 +43,27 @@ class Schedule(TrainerCallback):
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         step, last = state.global_step, state.global_step >= state.max_steps
-        # Each rank has its own clock, and all must act alike. Reading the result also waits for the GPU.
-        wishes = [self.stop_requested(), time.monotonic() - self._saved > SECONDS_BETWEEN_SAVES]
-        stop, overdue = self.trainer.accelerator.reduce(
-            torch.tensor(wishes, device=args.device).float(), "sum"
-        ).tolist()
+        # All ranks must act alike, so they go by the first one's clock. Reading the result also waits for the GPU.
+        by_clock = [wish and state.is_world_process_zero for wish in self._by_clock()]
+        wishes = torch.tensor([self.stop_requested(), *by_clock], device=args.device).float()
+        stop, overdue, too_soon = self.trainer.accelerator.reduce(wishes, "sum").tolist()
         self.trainer.cost.train_seconds += time.monotonic() - self._step_began
         at_interval = last or step % validation_interval(self.settings, state.max_steps) == 0
         asked = self.settings.save_steps and step % self.settings.save_steps == 0
         control.should_log = last or step % self.settings.logging_steps == 0
         control.should_evaluate = at_interval and self.trainer.eval_dataset is not None
-        # Every validated step is saved, since any of them may turn out best.
-        control.should_save = bool(at_interval or asked or overdue or stop)
+        needed = bool(last or asked or overdue or stop)
+        control.should_save = needed or (at_interval and not too_soon)
         if stop and not last:
             self.interrupted = control.should_training_stop = True
         self._report(state)
+
+    def _by_clock(self) -> tuple[bool, bool]:
+        """Whether a checkpoint is overdue, and whether one would come too soon after the last."""
+        since, cost = time.monotonic() - self._saved, self.trainer.seconds_to_save
+        slow = cost > QUICK_SAVE_SECONDS
+        too_soon = slow and (since < TRAINING_PER_SAVE * cost or self.trainer.is_saving())
+        return since > SECONDS_BETWEEN_SAVES and not too_soon and not self.trainer.is_saving(), too_soon
 
     def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, float], **_: Any) -> None:
         if "loss" in logs:
@@ -62,7 +72,10 @@ class Schedule(TrainerCallback):
 
     def on_evaluate(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         if out_of_patience(state.log_history, self.settings.early_stopping_patience):
-            control.should_training_stop = True
+            control.should_training_stop = control.should_save = True
+        # Which weights become the model must not depend on the clock.
+        if self.settings.keep == "best" and best_step(state.log_history) == state.global_step:
+            control.should_save = True
 
     def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._saved = time.monotonic()

@@ -5,6 +5,8 @@ from collections.abc import Callable
 from importlib.metadata import version
 from pathlib import Path
 
+import torch
+
 from ..errors import Interrupted, UserError
 from ..models.adapters import count_parameters
 from ..models.devices import compute_dtype, describe_hardware, peak_memory_bytes
@@ -12,8 +14,9 @@ from ..models.embedded_base import embed_base_if_needed
 from ..models.sharing.forward import describe_sharing
 from ..store import checkpoints
 from ..store.checkpoints import History
-from ..store.files import file_sizes
+from ..store.files import file_sizes, folder_hash, new_folder
 from ..store.records import Training
+from .final_model import write_model
 from .schedule import Schedule
 from .tracking import Tracking
 from .trainer import StepTrainer
@@ -37,7 +40,6 @@ def run_trainer(trainer: StepTrainer, stop_requested: Callable[[], bool]) -> Non
     resume = own or foreign
     first_step, history = checkpoints.read_state(resume) if resume else (0, [])
     if resume:
-        _check_layout(resume, trainer.is_fsdp_enabled)
         logger.info("Resuming from step %d.", first_step)
     if own and main:
         # Counts are summed over the ranks at each save, so one rank carries the total so far.
@@ -50,6 +52,7 @@ def run_trainer(trainer: StepTrainer, stop_requested: Callable[[], bool]) -> Non
     tracking = Tracking(recipe, run) if main else None
     if tracking:
         trainer.add_callback(tracking)
+        trainer.on_checkpoint = tracking.upload
     finished = first_step >= trainer.args.max_steps
     if finished and not own:
         raise UserError(f"train.resume_from_checkpoint is at step {first_step}, the run's end. Raise train.max_steps.")
@@ -57,6 +60,7 @@ def run_trainer(trainer: StepTrainer, stop_requested: Callable[[], bool]) -> Non
     try:
         if not finished and not (own and checkpoints.out_of_patience(history, recipe.train.early_stopping_patience)):
             trainer.train(resume_from_checkpoint=str(resume) if resume else None)
+        trainer.finish_saving()
         complete = not schedule.interrupted
     finally:
         history = trainer.state.log_history or history
@@ -67,12 +71,6 @@ def run_trainer(trainer: StepTrainer, stop_requested: Callable[[], bool]) -> Non
         _save_model(trainer, history, first_step if resume else None, warnings)
 
 
-def _check_layout(checkpoint: Path, sharded: bool) -> None:
-    if checkpoints.is_sharded(checkpoint) != sharded:
-        way = "compute.strategy: ddp" if sharded else "compute.strategy: fsdp, on two GPUs or more"
-        raise UserError(f"{checkpoint} can only be resumed as it was saved: with {way}. Or start again with --fresh.")
-
-
 def _announce(trainer: StepTrainer) -> None:
     setup = trainer.setup
     trainable, total = count_parameters(trainer.model)
@@ -80,6 +78,8 @@ def _announce(trainer: StepTrainer) -> None:
         logger.info(
             f"Parameters on {device}: {trainable[device]:,} trainable of {count:,} ({trainable[device] / count:.2%})."
         )
+    if trainer.is_sharded:
+        logger.info("FSDP shards the model over %d processes.", trainer.args.world_size)
     checkpointing = "with" if setup.memory.activation_checkpointing else "without"
     logger.info(
         f"{trainer.args.max_steps:,} steps in {_precision(trainer)} on {_hardware(trainer)}; micro-batches of up to "
@@ -100,12 +100,14 @@ def _save_model(trainer: StepTrainer, history: History, resumed_from: int | None
                 f"Step {best} had the lowest validation loss, but its checkpoint is gone. The last is kept."
             )
             kept = last
-    model_hash = checkpoints.model_hash(kept)
-    run.make_way_for(kept, model_hash)
-    checkpoints.save_as_model(kept, run.model)
+    with new_folder(run.model) as folder:
+        _write_model(trainer, kept, folder)
+        model_hash = folder_hash(folder)
+        run.make_way_for(folder, model_hash)
     warnings += embed_base_if_needed(run.model, trainer.setup.start.base, trainer.model, recipe.model.config)
     if trainer.saves_last_model:
-        checkpoints.save_as_model(last, run.last_model)
+        with new_folder(run.last_model) as folder:
+            _write_model(trainer, last, folder)
     cost = checkpoints.cost_at(last)
     trainable, total = count_parameters(trainer.model)
     Training(
@@ -127,6 +129,15 @@ def _save_model(trainer: StepTrainer, history: History, resumed_from: int | None
         model_hash=model_hash,
         warnings=warnings,
     ).save_in(run.folder)
+
+
+def _write_model(trainer: StepTrainer, checkpoint: Path, folder: Path) -> None:
+    recipe = trainer.setup.recipe
+    dtype = compute_dtype(recipe.model, trainer.args.device)
+    if checkpoints.is_sharded(checkpoint) or not (recipe.lora.enabled or dtype == torch.float32):
+        write_model(trainer.model, checkpoint, dtype, folder)
+    else:
+        checkpoints.copy_model(checkpoint, folder)
 
 
 def _dtype(trainer: StepTrainer) -> str:

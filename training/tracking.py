@@ -12,7 +12,7 @@ from transformers import TrainerCallback
 from ..integrations.hub_checkpoints import CheckpointUploader
 from ..integrations.tracking import open_trackers
 from ..recipes import Recipe
-from ..store.checkpoints import History, checkpoint_folder
+from ..store.checkpoints import History
 from ..store.files import write_text
 from ..store.runs import Run
 
@@ -68,9 +68,9 @@ class Tracking(TrainerCallback):
         for tracker in self.trackers:
             tracker.log_steps(by_step(history))
 
-    def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+    def upload(self, checkpoint: Path) -> None:
         if self.uploader:
-            self.uploader.submit(checkpoint_folder(self.run.checkpoints, state.global_step))
+            self.uploader.submit(checkpoint)
 
     def close(self, history: History, wait_for_uploads: bool) -> list[str]:
         """Returns warnings."""

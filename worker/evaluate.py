@@ -17,7 +17,10 @@ from ..methods import encoding, load_method
 from ..methods.loading import saved_model, starting_model
 from ..models.cpu.layers import speed_up_layers
 from ..models.devices import join_processes
+from ..models.lockstep import lockstep
 from ..models.memory import scoring_tokens
+from ..models.sharding import is_sharded, shard_count
+from ..models.sources import fetched_here
 from ..recipes import Recipe
 from ..store.files import value_hash
 from ..store.prepared import PreparedSet
@@ -35,14 +38,15 @@ def run(job: EvaluateJob, channel: Channel) -> None:
 
 
 def _score_parts(job: EvaluateJob, role: Role, parts: list[RowsPlan], channel: Channel) -> None:
-    recipe, state = job.recipe, PartialState()
+    recipe, state, sharded = job.recipe, PartialState(), shard_count() > 1
+    start = fetched_here(job.start) if sharded else job.start
     if owner := job.owner(role):
         # An earlier release is loaded the way that it was trained, and asked the way that this recipe asks.
-        kernels = recipe.compute.fused_kernels
-        model, processor = saved_model(owner.recipe(), owner.info().start.base, owner.model, fused_kernels=kernels)
+        how = {"fused_kernels": recipe.compute.fused_kernels, "sharded": sharded}
+        model, processor = saved_model(owner.recipe(), owner.info().start.base, owner.model, **how)
     else:
         processor = encoding(recipe.method).load_processor(job.data.processor, recipe)
-        model = starting_model(recipe, job.start, processor)
+        model = starting_model(recipe, start, processor, sharded=sharded)
     speed_up_layers(model)
     for part in parts:
         prepared, label = job.rows(part), f"the {role}" + (f" on {part.set_name}" if part.set_name else "")
@@ -51,11 +55,11 @@ def _score_parts(job: EvaluateJob, role: Role, parts: list[RowsPlan], channel: C
             channel.progress(Progress(label=f"Scoring {label}", done=done, total=total))
 
         if isinstance(prepared, PreparedSet) and prepared.task:
-            scores = score_task_set(recipe, prepared, model, processor) if state.is_main_process else Scores(metrics={})
+            scores = score_task_set(recipe, prepared, model, processor)
         else:
             scores = score_model(
                 recipe,
-                job.start,
+                start,
                 model,
                 processor,
                 read_sample(prepared, recipe.evaluate.max_rows),
@@ -89,10 +93,12 @@ def score_model(
     mine = encoded[state.process_index :: state.num_processes]
     budget = max(1, scoring_tokens(recipe) >> out_of_memory)
     earlier = {row.index: row for row in before.rows} if before else None
-    with torch.no_grad():
-        scoring = Scoring(recipe, start, model, processor, mine, encoded, budget, progress, earlier, answers)
-        results = method.score(scoring) if mine else []
-    results = sorted(gather_object(results), key=lambda row: row.index)
+    # A rank without rows must still load and serve what the method loads, such as DPO's reference.
+    scored = mine or (encoded[:1] if is_sharded(model) else [])
+    with torch.no_grad(), lockstep(model):
+        scoring = Scoring(recipe, start, model, processor, scored, encoded, budget, progress, earlier, answers)
+        results = method.score(scoring) if scored else []
+    results = sorted(gather_object(results if mine else []), key=lambda row: row.index)
     for row in results:
         row.group = rows[row.index].group
     metrics = mean_metrics(results)
@@ -107,11 +113,15 @@ def score_model(
 
 
 def score_task_set(recipe: Recipe, prepared: PreparedSet, model: Any, tokenizer: Any) -> Scores:
+    """Every rank calls this, and the first gets the scores."""
     from ..evaluation.harness import score_task
 
     assert prepared.task
     rows, metric = prepared.held_out(recipe.evaluate.max_rows), recipe.evaluate.sets[prepared.name].metric
-    results, lower = score_task(prepared.task, metric, rows, model, tokenizer, recipe.seed)
+    with lockstep(model):
+        if not PartialState().is_main_process:
+            return Scores(metrics={})
+        results, lower = score_task(prepared.task, metric, rows, model, tokenizer, recipe.seed)
     for row in results:
         row.group = f"{rows[row.index]['group']:016x}"
     return Scores(metrics=mean_metrics(results), lower_is_better=lower, rows=results)

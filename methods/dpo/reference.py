@@ -20,6 +20,8 @@ from ...models.adapters import load_adapter
 from ...models.cpu.layers import speed_up_layers
 from ...models.devices import compute_dtype, current_device
 from ...models.loading import weights_dtype
+from ...models.lockstep import lockstep
+from ...models.sharding import shard_count
 from ...models.sharing.forward import Sharing
 from ...models.sources import ADAPTER_CONFIG
 from ...models.tokenizers import load_tokenizer
@@ -51,17 +53,23 @@ def pair_likelihoods(model: Any, sharing: Sharing, records: Records, budget: int
     return list(zip(results[::2], results[1::2], strict=True))
 
 
+def _in_lockstep(model: Any, sharing: Sharing, records: Records, budget: int, progress: Report) -> list[Pair]:
+    with lockstep(model):
+        return pair_likelihoods(model, sharing, records, budget, progress)
+
+
 @contextmanager
 def named_reference(recipe: DPORecipe, start: StartingModel, tokenizer: Any, budget: int) -> Iterator[ScorePairs]:
     """Scores pairs with `dpo.reference`, which is in memory only inside the block."""
     _check_vocabulary(recipe, start, tokenizer)
     base, adapter = _sources(start)
-    model = base_model(recipe, base.path, tokenizer)
+    model = base_model(recipe, base.path, tokenizer, sharded=shard_count() > 1)
     model = (load_adapter(model, adapter.path) if adapter and adapter.path else model).eval()
     speed_up_layers(model)
-    sharing = prepare_for_scoring(model, recipe)
+    with lockstep(model):
+        sharing = prepare_for_scoring(model, recipe)
     try:
-        yield lambda records, progress: pair_likelihoods(model, sharing, records, budget, progress)
+        yield lambda records, progress: _in_lockstep(model, sharing, records, budget, progress)
     finally:
         # Its patched `forward` refers back to it, so only the collector frees it.
         model = None
@@ -182,7 +190,7 @@ def _reference_of(trainer: StepTrainer) -> Iterator[ScorePairs]:
     else:
         # No step has been taken and no checkpoint loaded, so the policy is still the starting model.
         assert sharing
-        yield lambda records, progress: pair_likelihoods(trainer.model.eval(), sharing, records, budget, progress)
+        yield lambda records, progress: _in_lockstep(trainer.model.eval(), sharing, records, budget, progress)
 
 
 def _read(folders: list[Path], rows: int) -> Table:
