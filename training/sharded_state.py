@@ -3,6 +3,7 @@
 Everything is stored under its parameter's name, so any number of processes can read it, sharded or not.
 """
 
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from copy import deepcopy
@@ -93,7 +94,8 @@ def _own_copy(value: Any, weights: Tensor) -> Any:
 
 def _read(checkpoint: Path, state: dict[str, Any]) -> None:
     reader, planner = dcp.FileSystemReader(shards_folder(checkpoint)), dcp.DefaultLoadPlanner(**_AS_GIVEN)
-    with _plain_errors():
+    with _plain_errors(), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "torch.distributed is disabled")
         dcp.load(state, storage_reader=reader, planner=planner, no_dist=True)
 
 

@@ -56,15 +56,6 @@ def test_a_checkpoint_is_taken_by_the_clock(sft_recipe, monkeypatch):
     assert sorted(path.name for path in prepared.run.checkpoints.iterdir()) == [f"checkpoint-{n}" for n in (1, 2, 3)]
 
 
-def test_a_checkpoint_that_fsdp_saved_is_not_resumed_without_it(sft_recipe):
-    prepared = prepare(sft_recipe("train.max_steps=4"))
-    with pytest.raises(Interrupted):
-        prepared.train(stop_after=2)
-    (prepared.run.checkpoints / "checkpoint-2" / "optimizer.bin").touch()
-    with pytest.raises(UserError, match=r"with compute\.strategy: fsdp"):
-        prepared.train()
-
-
 def test_a_checkpoint_of_a_newer_format_is_refused_and_kept(sft_recipe):
     prepared = prepare(sft_recipe("train.max_steps=4"))
     with pytest.raises(Interrupted):

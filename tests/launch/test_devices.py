@@ -9,6 +9,7 @@ from accelerate.utils import prepare_multi_gpu_env
 
 from tuneyard.errors import UserError
 from tuneyard.launch.commands import scoring_command, training_command
+from tuneyard.models.sharding import shard_count
 
 
 @pytest.fixture(autouse=True)
@@ -58,17 +59,21 @@ def test_runs_at_once_share_no_gpu_or_port_and_one_too_many_waits(sft_recipe):
     assert late == ["GPU-a,GPU-c"]
 
 
-def test_fsdp_shards_training_and_not_scoring(sft_recipe, tmp_path):
-    recipe = sft_recipe("compute.strategy=fsdp")
-    with training_command(recipe) as command:
-        env = as_accelerate_reads_it(command, tmp_path)[1]
-    assert (env["ACCELERATE_USE_FSDP"], env["FSDP_VERSION"], env["FSDP_STATE_DICT_TYPE"]) == (
-        "true",
-        "2",
-        "FULL_STATE_DICT",
-    )
-    with scoring_command(recipe) as command:
-        assert "ACCELERATE_USE_FSDP" not in as_accelerate_reads_it(command, tmp_path)[1]
+def test_fsdp_shards_training_and_scoring_over_every_gpu(sft_recipe, tmp_path, monkeypatch):
+    for strategy, shards in (("fsdp", 3), ("ddp", 1)):
+        for command_for in (training_command, scoring_command):
+            with command_for(sft_recipe(f"compute.strategy={strategy}")) as command:
+                assert "ACCELERATE_USE_FSDP" not in as_accelerate_reads_it(command, tmp_path)[1]
+            monkeypatch.setenv("TUNEYARD_SHARDED", command.env["TUNEYARD_SHARDED"])
+            monkeypatch.setenv("WORLD_SIZE", str(command.processes))
+            assert shard_count() == shards
+            monkeypatch.delenv("WORLD_SIZE")
+
+
+def test_fsdp_refuses_8_bit_weights(sft_recipe):
+    recipe = sft_recipe("compute.strategy=fsdp", "model.quantization=8bit")
+    with pytest.raises(UserError, match="quantization to 4bit"), training_command(recipe):
+        pass
 
 
 def test_the_users_accelerate_config_is_followed(sft_recipe, tmp_path):

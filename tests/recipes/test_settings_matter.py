@@ -287,7 +287,7 @@ PROOFS = {
         "test_mlflow_and_tensorboard_get_one_run_across_a_retry_and_the_alias_follows_each_release",
     ),
     "compute.processes": Case(command, 2, ("compute.env.ACCELERATE_USE_CPU=true",)),
-    "compute.strategy": "launch/test_devices.py::test_fsdp_shards_training_and_not_scoring",
+    "compute.strategy": "launch/test_devices.py::test_fsdp_shards_training_and_scoring_over_every_gpu",
     "compute.machines": "launch/test_machines.py::test_two_machines_on_loopback_end_at_the_weights_of_one",
     "compute.main_address": Case(command, "127.0.0.2", ("compute.machines=2", "compute.main_address=127.0.0.1")),
     "compute.accelerate_config": "launch/test_devices.py::test_the_users_accelerate_config_is_followed",

@@ -35,8 +35,8 @@ CASES = {
     "qlora": ("sft", *ADAM, "model.quantization=4bit"),
     "head beside an adapter": ("sft", *SGD, "lora.modules_to_save=[lm_head,input_layernorm]"),
     "experts": ("qwen3_moe", FULL, *ADAM),
-    "vlm": ("vlm", *ADAM, "evaluate.validation_rows=1"),
-    "vlm with its tower": ("vlm", FULL, *SGD, "model.freeze_vision=false", "evaluate.validation_rows=1"),
+    "vlm": ("vlm", *ADAM),
+    "vlm with its tower": ("vlm", FULL, *SGD, "model.freeze_vision=false"),
     "mlm": ("mlm", *SGD),
     "speech": ("speech", FULL, *SGD),
 }
@@ -146,14 +146,12 @@ def runs(tmp_path_factory):
 
 
 def moves(prepared):
-    """What training has changed. An adapter's second matrices start at zero."""
-    weights = prepared.weights()
-    if prepared.recipe.lora.enabled:
-        start = weights_in(prepared.start.base.path)
-        whole = {name: start.get(name.removeprefix("base_model.model.")) for name in weights}
-        return {name: values - (0 if whole[name] is None else whole[name]) for name, values in weights.items()}
-    start = weights_in(prepared.start.base.path)
-    return {name: values - start.get(name.removeprefix("language_model."), 0) for name, values in weights.items()}
+    """What training has changed, in the weights that the starting model has too. The others count whole."""
+    start, moved = weights_in(prepared.start.base.path), {}
+    for name, values in prepared.weights().items():
+        before = start.get(name.removeprefix("base_model.model.").removeprefix("language_model."))
+        moved[name] = values - before if before is not None and before.shape == values.shape else values
+    return moved
 
 
 def assert_same_training(found, expected):
@@ -197,10 +195,10 @@ def test_a_checkpoint_written_while_training_went_on_is_resumed_by_one_process(r
 def test_sharded_scoring_gives_the_scores_and_answers_of_one_process(runs, name):
     job = runs.scoring[name]
     found = [job.answers(job.plan.test, role) for role in job.plan.roles]
-    for sharded, alone in zip(found, runs.alone[name].evaluate(), strict=True):
+    for sharded, alone in zip(found, runs.sharded[name].evaluate(), strict=True):
         assert [row.answer for row in sharded.rows] == [row.answer for row in alone.rows] != []
         for ours, theirs in zip(sharded.rows, alone.rows, strict=True):
-            assert ours.values == pytest.approx({key: theirs.values[key] for key in ours.values}, abs=1e-3)
+            assert ours.values == pytest.approx({key: theirs.values[key] for key in ours.values}, abs=1e-4)
 
 
 def test_the_released_model_is_an_ordinary_folder_of_several_files(runs):
