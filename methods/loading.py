@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -9,12 +10,13 @@ from transformers import set_seed
 
 from ..data.chat.template import tokenizer_of
 from ..errors import UserError
-from ..models.adapters import load_adapter
+from ..models.adapters import load_adapter, targets_in, train_on_text
 from ..models.devices import compute_dtype, current_device
 from ..models.loading import Loading, weights_dtype
 from ..models.references import LocalModel
 from ..models.sharding import shard_count
 from ..models.sources import ADAPTER_CONFIG, on_this_machine
+from ..models.text_class import TEXT_CLASS, was_trained_as_text
 from ..models.vocabulary import untrained_tokens
 from ..recipes import Recipe
 from ..store.mirror import fetched
@@ -40,16 +42,21 @@ def starting_model(recipe: Recipe, start: StartingModel, processor: Any, **chang
     return (load_adapter(model, start.adapter.path) if start.adapter and start.adapter.path else model).eval()
 
 
-def trainable_model(recipe: Recipe, start: StartingModel, processor: Any) -> Any:
+def trainable_model(recipe: Recipe, start: StartingModel, processor: Any, resumed: Path | None = None) -> Any:
+    """With the starting weights. It has the class and the adapter's layers of the checkpoint that will be `resumed`."""
+    make_trainable, own_class = load_method(recipe.method).make_trainable, recipe.model.class_
+    if resumed and start.base.path and make_trainable is train_on_text:
+        make_trainable = partial(train_on_text, **targets_in(resumed, recipe))
+        own_class = own_class or (TEXT_CLASS if was_trained_as_text(resumed, start.base.path) else None)
     trained_in = None if recipe.lora.enabled else compute_dtype(recipe.model, current_device())
     how = {"dtype": weights_dtype(recipe), "sharded": shard_count() > 1, "trained_in": trained_in}
-    model = base_model(recipe, start.base.path, processor, **how)
+    model = base_model(recipe, start.base.path, processor, own_class=own_class, **how)
     tokens = _tokens_to_learn(model, recipe, start, processor) if recipe.lora.enabled else []
     names = ", ".join(tokenizer_of(processor).convert_ids_to_tokens(tokens[:8]))
     if start.adapter is None or start.adapter.path is None:
         if tokens:
             logger.info("The model has not learned %s, so their embeddings are trained too.", names)
-        return load_method(recipe.method).make_trainable(model, recipe, tokens)
+        return make_trainable(model, recipe, tokens)
     model = load_adapter(model, start.adapter.path, trainable=True, dropout=recipe.lora.dropout)
     config = model.peft_config["default"]
     rows = config.trainable_token_indices or []

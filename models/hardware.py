@@ -10,6 +10,7 @@ import torch
 from ..errors import UserError
 from ..recipes import Recipe
 from .devices import compute_dtype, current_device, memory_bytes
+from .sharding import shard_count
 
 # In the makers' GB, of which CUDA can use about 10⁹ bytes each.
 _GPUS = {
@@ -41,7 +42,7 @@ class Hardware:
             dtype,
             processes,
             machines,
-            processes > 1 and os.environ.get("TUNEYARD_SHARDED") == "1",
+            shard_count() > 1,
         )
 
     @classmethod

@@ -5,7 +5,7 @@ import re
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import torch
 from transformers import AutoConfig, BitsAndBytesConfig, GenerationConfig
@@ -13,8 +13,10 @@ from transformers import AutoConfig, BitsAndBytesConfig, GenerationConfig
 from ..errors import UserError, is_out_of_memory
 from ..patches import import_bitsandbytes, keep_trainable_layout
 from ..recipes import Recipe
+from ..recipes.fields import is_url
 from ..recipes.user_code import import_object
 from .devices import compute_dtype, current_device
+from .hub_kernels import try_hub_kernels
 from .sharding import Sharder
 from .tokenizers import cannot_load
 
@@ -33,7 +35,8 @@ class Loading:
     quantization: str = "none"
     unquantised: tuple[str, ...] = ()  # modules that are kept whole, beside the output head
     attention: str | None = None
-    fused_kernels: bool = False
+    fused_kernels: bool | Literal["auto"] = False
+    from_hub: bool = False  # the recipe names the Hub, so it may be asked for kernels
     config: dict[str, Any] = field(default_factory=dict)  # overrides the folder's config.json
     own_class: str | None = None  # the user's model class, as module:Class
     trust_remote_code: bool = False
@@ -52,6 +55,7 @@ class Loading:
             unquantised=tuple(recipe.lora.modules_to_save),
             attention=model.attention,
             fused_kernels=recipe.compute.fused_kernels,
+            from_hub=not (Path(model.name).is_absolute() or is_url(model.name)),
             config=model.config,
             own_class=model.class_,
             trust_remote_code=model.trust_remote_code,
@@ -96,8 +100,8 @@ def load_pretrained(model_class: Any, loading: Loading) -> Any:
     if loading.quantization != "none":
         options["quantization_config"] = _quantization_config(loading)
     # This is on by default: transformers fetches kernels, and resets layers at each switch to training and back.
-    options["use_kernels"] = loading.fused_kernels and device.type == "cuda"
-    if loading.fused_kernels and device.type != "cuda":
+    options["use_kernels"] = loading.fused_kernels is True and device.type == "cuda"
+    if loading.fused_kernels is True and device.type != "cuda":
         logger.warning("compute.fused_kernels is ignored: it needs a CUDA GPU.")
     try:
         with loading.sharder.while_loading() if loading.sharder else nullcontext():
@@ -123,6 +127,9 @@ def load_pretrained(model_class: Any, loading: Loading) -> Any:
     for module in model.modules():
         if generation := getattr(module, "generation_config", None):
             _drop_idle_settings(generation)
+    # Their probe reads whole weights.
+    if loading.fused_kernels == "auto" and device.type == "cuda" and not loading.sharded:
+        try_hub_kernels(model, may_fetch=loading.from_hub)
     return model
 
 

@@ -21,6 +21,7 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 from transformers import core_model_loading, modeling_utils
 
 from ..errors import UserError
+from .parts import cross_attention_layers, loose_weights, towers
 
 
 def shard_count() -> int:
@@ -106,10 +107,11 @@ class Sharder:
         for layer in stack:
             self._shard_layer(layer, tied)
         # By default the order comes from earlier passes, which differ between ranks that have generated.
-        for before, layer in zip([stack[0], *stack], stack, strict=False):
+        layers = sharded_layers(model)
+        for before, layer in zip([layers[0], *layers], layers, strict=False):
             layer.set_modules_to_backward_prefetch([before])
         if self.trained_in:
-            root, whole = model, _towers(model, stack)
+            root, whole = model, _for_images(model)
         else:
             # Every pass calls the decoder, whereas PEFT and generation go around the model's own hooks.
             root, whole = model.get_submodule(path.rpartition(".")[0]), set(model.parameters())
@@ -120,7 +122,7 @@ class Sharder:
         model._is_fsdp_managed_module = False
 
     def _shard_layer(self, layer: nn.Module, tied: set[nn.Parameter]) -> None:
-        if isinstance(layer, FSDPModule):
+        if isinstance(layer, FSDPModule) or cross_attention_layers(layer):
             return
         before = dict(layer.named_parameters())
         copied = (module for name, module in layer.named_modules() if name.endswith(self.kept_whole))
@@ -182,11 +184,7 @@ def _stack(model: Any) -> tuple[str, Any]:
     return name, stacks[name]
 
 
-def _towers(model: Any, stack: nn.Module) -> set[nn.Parameter]:
-    """A rank runs a tower only if its rows have images, so its weights can be part of no collective."""
-    if model.config.get_text_config() is model.config:
-        return set()
-    others = [child for child in model.base_model.children() if stack not in set(child.modules())]
-    text = [model.get_input_embeddings(), model.get_output_embeddings()]
-    shared = {weights for module in text if module is not None for weights in module.parameters()}
-    return {weights for child in others for weights in child.parameters()} - shared
+def _for_images(model: Any) -> set[nn.Parameter]:
+    """A rank runs these weights only if its rows have images, so they can be part of no collective."""
+    modules = (*towers(model).values(), *cross_attention_layers(model).values())
+    return {weights for module in modules for weights in module.parameters()} | set(loose_weights(model))

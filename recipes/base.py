@@ -367,7 +367,6 @@ class Recipe(Settings):
     built_in_models: ClassVar[tuple[str, ...]] = ()
     # Values of `train.optim` that the method builds itself.
     own_optimizers: ClassVar[tuple[str, ...]] = ()
-    can_be_sharded: ClassVar[bool] = True
 
     # The values that `secrets.sealed` took out of the settings. They are never dumped or printed.
     _secrets: dict[str, str] = PrivateAttr(default_factory=dict)

@@ -61,8 +61,6 @@ class VLMRecipe(Recipe):
         unasked_metrics=lambda: SVG_METRICS if can_render_svg() else (),
         column_hints={"image": "image picture photo img file path", "completion": ANSWER_HINTS},
     )
-    # A micro-batch without an image skips the tower, and the other ranks would wait for it to gather its weights.
-    can_be_sharded = False
 
     method: Literal["vlm"] = Field("vlm", description="The training method.")
     model: VisionModelSettings = Field(description="The model to start from.")

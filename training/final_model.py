@@ -46,11 +46,13 @@ def write_model(model: Any, checkpoint: Path, dtype: torch.dtype, folder: Path) 
 
 def _dtypes(model: Any, dtype: torch.dtype) -> DtypeOf:
     """Buffers stay as they are, and so do the weights that transformers would load in float32 whatever it is asked."""
-    buffers, precise = {name for name, _ in model.named_buffers()}, model._get_dtype_plan(dtype)
+    # By its last word, which a name keeps in the family's own files.
+    buffers = tuple({f".{name.rpartition('.')[2]}" for name, _ in model.named_buffers()})
+    precise = model._get_dtype_plan(dtype)
 
     def dtype_of(name: str, values: Tensor) -> torch.dtype:
-        kept = name in buffers or not values.is_floating_point() or any(fnmatch(name, f"*{key}*") for key in precise)
-        return values.dtype if kept else dtype
+        kept = name.endswith(buffers) or any(fnmatch(name, f"*{key}*") for key in precise)
+        return dtype if values.is_floating_point() and not kept else values.dtype
 
     return dtype_of
 

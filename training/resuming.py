@@ -7,6 +7,7 @@ import torch
 from transformers.trainer import OPTIMIZER_NAME, OPTIMIZER_NAME_BIN, SCHEDULER_NAME
 
 from ..errors import UserError
+from ..models.adapters import without_adapter
 from ..models.loading import Loading, load_pretrained
 from ..models.sharding import local_part, placed_like, reshard, unsharded_class
 from ..models.sources import ADAPTER_CONFIG
@@ -24,15 +25,18 @@ class ResumingTrainer(ShardedTrainer):
             self.model.load_adapter(checkpoint, self.model.active_adapter, is_trainable=True, torch_device="cpu")
         elif checkpoints.is_sharded(checkpoint):
             read_weights(checkpoint, weights_of(self.model))
-        elif self.is_sharded or (checkpoint / OPTIMIZER_NAME_BIN).is_file():
-            self._load_whole_weights(checkpoint)
         else:
-            super()._load_from_checkpoint(resume_from_checkpoint, model)
+            self._load_whole_weights(checkpoint)
 
     def _load_whole_weights(self, checkpoint: Path) -> None:
-        """Through a second model, which takes less memory than the optimizer's state is about to."""
-        how = {"dtype": torch.float32, "config": {}, "fused_kernels": False, "sharded": self.is_sharded}
-        stored = load_pretrained(unsharded_class(self.model), Loading.of(self.setup.recipe, checkpoint, **how))
+        """Through a second model, since many families' files have other names and shapes than their weights do.
+
+        The Trainer would skip those weights, with a warning.
+        """
+        device = self.args.device if self.is_sharded else torch.device("cpu")
+        trust = self.setup.recipe.model.trust_remote_code
+        loading = Loading(checkpoint, device, torch.float32, trust_remote_code=trust, sharded=self.is_sharded)
+        stored = load_pretrained(unsharded_class(without_adapter(self.model)), loading)
         values = stored.state_dict()
         for name, weights in weights_of(self.model).items():
             if name not in values or values[name].shape != weights.shape:

@@ -8,9 +8,11 @@ from pathlib import Path
 import torch
 
 from ..errors import Interrupted, UserError
-from ..models.adapters import count_parameters
+from ..models.adapters import count_parameters, without_adapter
 from ..models.devices import compute_dtype, describe_hardware, peak_memory_bytes
 from ..models.embedded_base import embed_base_if_needed
+from ..models.parts import reads_images
+from ..models.processor_files import add_processor_files
 from ..models.sharing.forward import describe_sharing
 from ..store import checkpoints
 from ..store.checkpoints import History
@@ -105,6 +107,7 @@ def _save_model(trainer: StepTrainer, history: History, resumed_from: int | None
         model_hash = folder_hash(folder)
         run.make_way_for(folder, model_hash)
     warnings += embed_base_if_needed(run.model, trainer.setup.start.base, trainer.model, recipe.model.config)
+    add_processor_files(run.model, trainer.setup.start.base.path)
     if trainer.saves_last_model:
         with new_folder(run.last_model) as folder:
             _write_model(trainer, last, folder)
@@ -127,6 +130,7 @@ def _save_model(trainer: StepTrainer, history: History, resumed_from: int | None
         versions={name: version(name) for name in _LIBRARIES},
         files=file_sizes(run.model),
         model_hash=model_hash,
+        reads_images=reads_images(without_adapter(trainer.model)),
         warnings=warnings,
     ).save_in(run.folder)
 

@@ -1,16 +1,21 @@
 """The step that trains."""
 
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
 from accelerate.utils import broadcast_object_list
 
+from ..errors import UserError
 from ..evaluation.metrics import load_metrics, named_metrics
 from ..methods import encoding, load_method
 from ..methods.loading import trainable_model
 from ..models.devices import join_processes
-from ..models.memory import MemoryPlan, footprint, plan_memory
+from ..models.footprint import footprint
+from ..models.hardware import Hardware
+from ..models.memory import MemoryPlan, plan_memory, shortage
 from ..models.sources import fetched_here
+from ..store.checkpoints import all_checkpoints
 from ..store.files import remove_partials
 from ..store.records import StoredMemoryPlan
 from ..training.session import run_trainer
@@ -36,7 +41,8 @@ def training_setup(job: TrainJob, channel: Channel) -> TrainingSetup[Any]:
         remove_partials(run.checkpoints)
         remove_partials(run.folder)
     processor = encoding(recipe.method).load_processor(job.data.processor, recipe)
-    model = trainable_model(recipe, start, processor)
+    resumed = next(reversed(all_checkpoints(run.checkpoints)), recipe.train.resume_from_checkpoint)
+    model = trainable_model(recipe, start, processor, Path(resumed) if resumed else None)
     plan = _memory_plan(job, model) if state.is_main_process else None
     return TrainingSetup(
         recipe=recipe,
@@ -59,7 +65,11 @@ def _memory_plan(job: TrainJob, model: Any) -> MemoryPlan:
     if stored and stored.asked == asked:
         plan = MemoryPlan(stored.micro_batch_tokens, stored.activation_checkpointing)
     else:
-        plan = plan_memory(footprint(model, recipe), recipe, longest)
+        hardware = Hardware.of_this_process(recipe)
+        cost = footprint(model, recipe, hardware)
+        if problem := shortage(cost, recipe, longest, hardware):
+            raise UserError(problem)
+        plan = plan_memory(cost, recipe, longest, hardware)
     if job.out_of_memory:
         # From what a step really holds, which may be far less than the budget.
         tokens = max(1, min(plan.micro_batch_tokens, longest * recipe.train.batch_size) // 2)

@@ -11,6 +11,7 @@ from ...evaluation.heartbeat import beat
 from ...evaluation.likelihood import loss_scores, prepare_for_scoring
 from ...evaluation.metrics import answer_metrics
 from ...evaluation.scoring import Scoring
+from ...models.lockstep import lockstep
 from ...recipes import VLMRecipe
 from ...recipes.vlm import can_render_svg
 from ...store.records import RowScore
@@ -54,7 +55,8 @@ def add_answers(
     recipe: VLMRecipe, model: Any, batcher: Batcher, rows: Sequence[Asked], budget: int, limit: int
 ) -> None:
     """For validation: generate the last answer of each row's content, and add it and its metrics to the row's score."""
-    _generate(recipe, model, batcher, rows, budget, limit, lambda done, total: None)
+    with lockstep(model):
+        _generate(recipe, model, batcher, rows, budget, limit, lambda done, total: None)
     metrics = answer_metrics(recipe, recipe.evaluate.metrics)
     for content, row_score in rows:
         add_metrics(row_score, metrics, SampleRow(content))

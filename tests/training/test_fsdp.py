@@ -35,8 +35,8 @@ CASES = {
     "qlora": ("sft", *ADAM, "model.quantization=4bit"),
     "head beside an adapter": ("sft", *SGD, "lora.modules_to_save=[lm_head,input_layernorm]"),
     "experts": ("qwen3_moe", FULL, *ADAM),
-    "vlm": ("vlm", *ADAM),
-    "vlm with its tower": ("vlm", FULL, *SGD, "model.freeze_vision=false"),
+    "vlm": ("vlm", *ADAM, "evaluate.validation_rows=1"),
+    "vlm with its tower": ("vlm", FULL, *SGD, "model.freeze_vision=false", "evaluate.validation_rows=1"),
     "mlm": ("mlm", *SGD),
     "speech": ("speech", FULL, *SGD),
 }

@@ -319,9 +319,9 @@ def test_a_changed_config_is_served_with_the_adapter_and_a_changed_base_is_refus
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_qlora_on_a_gpu_computes_in_16_bits_with_a_paged_optimizer(sft_recipe):
+def test_qlora_on_a_gpu_computes_in_16_bits_with_a_fused_optimizer(sft_recipe):
     prepared = prepare(sft_recipe("model.quantization=4bit", "train.max_steps=20"))
-    assert prepared.trainer().create_optimizer().is_paged
+    assert prepared.trainer().create_optimizer().defaults["fused"]
     assert "float16" in prepared.train().precision
     before, after = prepared.evaluate()
     assert after.metrics["loss"] < before.metrics["loss"]
