@@ -105,6 +105,7 @@ def planned_shapes(trainer: Any, steps: int) -> int:
 
 
 def per_token(decode: Callable[[int], Any]) -> int:
+    decode(1)  # the first call probes the model
     totals = []
     for tokens in (2, 4):
         with counting() as counts:

@@ -1,6 +1,7 @@
 """Finds out whether a model decodes correctly on the sampler's own cache, and up to which length."""
 
 import logging
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -33,6 +34,11 @@ class Decoder:
     def token_bytes(self) -> int:
         return sum(kind.heads * kind.size * kind.dtype.itemsize for layer in self.layers for kind in layer)
 
+    def autocast(self, model: Any) -> AbstractContextManager[Any]:
+        """Mixed precision turns it on within each pass. Around all passes, it casts float32 weights only once."""
+        dtype = self.layers[0][0].dtype
+        return torch.autocast(model.device.type, dtype) if dtype.itemsize == 2 else nullcontext()
+
 
 def decoder_of(model: Any) -> Decoder | None:
     """None for a model that must decode in transformers' way. A model is probed once."""
@@ -44,6 +50,8 @@ def decoder_of(model: Any) -> Decoder | None:
         except (RuntimeError, ValueError, TypeError, LookupError, AttributeError):
             logger.debug("The sampler's probe failed", exc_info=True)
             _found[model] = None
+        if _found[model] is None:
+            logger.info("This model generates in padded batches, which share no prefixes.")
     return _found[model]
 
 
@@ -70,8 +78,9 @@ def _probe(model: Any) -> Decoder | None:
     first = Prefill(model, 2 * _LENGTH, lambda: None)(list(ids[:, :-1]), cache)
     found = torch.stack([first, logits_with(cache.attend, model, rows[:, -1:], cache.advance([0, 1]))], dim=1)
     expected = model(input_ids=rows, use_cache=False, logits_to_keep=2).logits
-    same = same_to_rounding(model, found.float(), expected.float())
-    return Decoder(layers, _max_length(config, windows)) if same else None
+    decoder = Decoder(layers, _max_length(config, windows))
+    with decoder.autocast(model):
+        return decoder if same_to_rounding(model, found.float(), expected.float()) else None
 
 
 def _max_length(config: Any, windows: list[int | None]) -> int | None:

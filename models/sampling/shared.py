@@ -60,7 +60,7 @@ def sample_shared(
     prefill = Prefill(model, min(tokens_that_fit(model, budget), decoder.max_length or budget), beat)
     batches = list(_batches(model, decoder, requests))
     passes_left = sum(batch.limit - 1 for batch in batches)
-    with PackedWeights(model) as packed:
+    with decoder.autocast(model), PackedWeights(model) as packed:
         for batch, following in zip(batches, [*batches[1:], None], strict=True):
             cache = BatchCache(decoder.layers, batch.segments, batch.limit - 1, model.device)
             logits = prefill(batch.prompts, cache, following.prompts[0] if following else None)

@@ -17,7 +17,6 @@ from ..cpu.attention import is_faster_tiled, tiled_attention
 from ..fused_layers import precision_of
 from ..transfer import to_device
 from .explicit_attention import explicit_attention
-from .prefix_cache import PREFIX, attend_after_prefix
 from .sequences import Sequences, lay_out
 from .trie import Ids, Trie
 from .varlen_attention import has_kernel, on_device, varlen_attention
@@ -142,9 +141,7 @@ def tree_attention(
     tuneyard_tree: Tree | None = None,
     **options: Any,
 ) -> tuple[Tensor, None]:
-    """transformers' attention interface. Without a tree or a shared prefix it is plain SDPA."""
-    if hasattr(key, PREFIX):
-        return attend_after_prefix(query, key, value, attention_mask, options.get("scaling")), None
+    """transformers' attention interface. Without a tree it is plain SDPA."""
     if tuneyard_tree is None:
         return AttentionInterface()["sdpa"](module, query, key, value, attention_mask, **options)
     window = tuneyard_tree.binding_window(options.get("sliding_window"))

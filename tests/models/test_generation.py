@@ -8,13 +8,13 @@ from support.tiny import make_model, make_tokenizer
 from tuneyard.evaluation.likelihood import prepare_for_scoring
 from tuneyard.models import inference
 from tuneyard.models.generation import generate
-from tuneyard.models.sharing import prefix_cache, tree_attention
+from tuneyard.models.sharing import tree_attention
 
 # Latent attention, which caches something other than the keys that attention gets.
 LATENT = {"num_key_value_heads": 4, "q_lora_rank": 8, "kv_lora_rank": 8, "first_k_dense_replace": 2}
 
 
-@pytest.mark.parametrize("share_prefix", [False, "copied", "held once"])
+@pytest.mark.parametrize("share_prefix", [False, True])
 @pytest.mark.parametrize(
     ("family", "config"),
     [("llama", {}), ("qwen3", {}), ("deepseek_v3", LATENT), ("gpt2", {}), ("mistral", {"sliding_window": 8})],
@@ -29,16 +29,12 @@ def test_a_batch_answers_as_single_rows_do(family, config, share_prefix, sft_rec
     prefix = random.integers(0, 300, 30).tolist()
     prompts = [prefix + random.integers(0, 300, length).tolist() for length in (1, 9, 4, 17, 2, 9, 30, 5)]
 
-    ours, calls, attend = copy.deepcopy(model), [], tree_attention.attend_after_prefix
-    monkeypatch.setattr(tree_attention, "attend_after_prefix", lambda *args: calls.append(1) or attend(*args))
-    monkeypatch.setattr(prefix_cache, "_SCORES_AT_ONCE", {"cpu": 2000})
-    if share_prefix == "held once":
+    ours = copy.deepcopy(model)
+    if share_prefix:
         prepare_for_scoring(ours, sft_recipe())
+        monkeypatch.setattr(ours, "generate", None)
 
-    answers = generate(ours, tokenizer, prompts, 10, budget=30, share_prefix=bool(share_prefix))
-
-    if family != "deepseek_v3":
-        assert (len(calls) > 10) == (share_prefix == "held once" and family != "mistral")
+    answers = generate(ours, tokenizer, prompts, 10, budget=30, share_prefix=share_prefix)
 
     for prompt, answer in zip(prompts, answers, strict=True):
         ids = torch.tensor([prompt])

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
+from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import BitsAndBytesConfig, TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from support.families import FAMILIES, make_family
@@ -283,6 +284,25 @@ def test_a_16_bit_or_quantised_model_shares_and_gives_its_own_probabilities(quan
     for prompt, one in list(zip(prompts, samples, strict=True))[::5]:
         logs = model(input_ids=torch.tensor([prompt + one.tokens])).logits[0, -5:-1].float().log_softmax(dim=-1)
         assert one.log_probability == pytest.approx(logs[range(4), one.tokens].sum().item(), abs=0.15)
+
+
+def test_under_mixed_precision_a_float32_model_shares_and_casts_its_weights_once():
+    model, cast = make_model(), Counter()
+    model.forward = torch.autocast("cpu", torch.bfloat16)(model.forward)  # as accelerate does
+
+    class Casts(TorchDispatchMode):
+        def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+            cast[limit] += operation is torch.ops.aten._to_copy.default and args[0].shape == model.lm_head.weight.shape
+            return operation(*args, **kwargs or {})
+
+    for limit in (1, 5):
+        with Casts():
+            answer = sample(model, [tokens(0, 9)], [0], limit, Sampling(0, stop_tokens=[]), 64)[0]
+    assert decoder_of(model)
+    assert cast[5] == 1
+    assert answer.tokens == model.generate(torch.tensor([tokens(0, 9)]), max_new_tokens=5)[0, 9:].tolist()
+    model(torch.tensor([tokens(0, 9)])).logits.sum().backward()
+    assert model.lm_head.weight.grad is not None
 
 
 def test_no_prompts_and_no_room_give_empty_answers():
