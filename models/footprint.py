@@ -13,7 +13,7 @@ from .adapters import without_adapter
 from .hardware import Hardware
 
 # Python and its libraries on a CPU; CUDA's context and work spaces on a GPU.
-_LIBRARIES = 2**30
+LIBRARIES = 2**30
 # With the scales of each block.
 _QUANTISED_BYTES = {"8bit": 1.0, "4bit": 0.516}
 # What an optimizer keeps for a parameter, by a word in its name. Adam keeps two float32 numbers.
@@ -44,8 +44,6 @@ def footprint(model: Any, recipe: Recipe, hardware: Hardware | None = None) -> F
     config = model.config.get_text_config()
     # A config of the user's own may call them otherwise.
     hidden, layers = getattr(config, "hidden_size", 768), getattr(config, "num_hidden_layers", 12)
-    # Trained weights are float32, and so is what they add to each token's state.
-    state_width = hardware.dtype.itemsize if recipe.lora.enabled or hardware.sharded else 4
     activations = _activations(model, recipe, hardware, hidden, layers)
     # PEFT adds an adapter on experts to a copy of their weights, which the backward pass needs.
     merged_experts = hardware.dtype.itemsize * sum(
@@ -53,11 +51,11 @@ def footprint(model: Any, recipe: Recipe, hardware: Hardware | None = None) -> F
     )
     training, scoring = _weights_and_state(model, recipe, hardware, layers)
     return Footprint(
-        fixed=int(_LIBRARIES + training + merged_experts),
+        fixed=int(LIBRARIES + training + merged_experts),
         per_token=int(activations),
-        per_token_checkpointed=int(1.5 * activations / layers + layers * hidden * state_width),
+        per_token_checkpointed=int(1.5 * activations / layers + layers * hidden * _state_width(recipe, hardware)),
         saved_by_checkpointing=int(merged_experts * max(0, 1 - 2 / layers)),
-        scoring=int(_LIBRARIES + scoring),
+        scoring=int(LIBRARIES + scoring),
     )
 
 
@@ -117,6 +115,11 @@ def _text_model(model: Any) -> Any:
     return model if model.config.get_text_config() is model.config else model.get_decoder()
 
 
+def _state_width(recipe: Recipe, hardware: Hardware) -> int:
+    """The bytes of a number in a token's state between layers. It has the precision of the embeddings."""
+    return hardware.dtype.itemsize if recipe.lora.enabled or hardware.sharded else 4
+
+
 def _count(weights: Any) -> int:
     """Two 4-bit weights share a byte."""
     packed = getattr(weights, "quant_state", None)
@@ -141,6 +144,7 @@ def _activations(model: Any, recipe: Recipe, hardware: Hardware, hidden: int, la
     key_heads = size("num_key_value_heads") or heads
     # Queries, keys, values and the result.
     kept = layers * 2 * (heads + key_heads) * head_size * width
+    inputs: list[tuple[str, str, int]] = []
     # Towers for images or sound see other tokens.
     for name, module in _text_model(model).named_modules():
         weight = getattr(module, "weight", None)
@@ -151,7 +155,13 @@ def _activations(model: Any, recipe: Recipe, hardware: Hardware, hidden: int, la
                 weight.numel() * (per_head if weight.numel() == head_size else 1) * (8 if weight.requires_grad else 4)
             )
         elif _keeps_its_input(module) and ".lora_" not in name and module is not model.get_output_embeddings():
-            kept += (module.nx if isinstance(module, Conv1D) else module.in_features) * width
+            parent, _, leaf = name.rpartition(".")
+            inputs.append((parent, leaf, module.nx if isinstance(module, Conv1D) else module.in_features))
+    # Siblings share their input, and o_proj's is attention's result, unless each casts or drops it for itself.
+    # A CPU's allocator holds about as much more as that saves.
+    if hardware.kind != "cpu" and not recipe.lora.dropout and _state_width(recipe, hardware) == width:
+        inputs = list({(parent, "", count) for parent, leaf, count in inputs if leaf != "o_proj"})
+    kept += width * sum(count for _, _, count in inputs)
     inner = size("intermediate_size", "n_inner") or 4 * hidden
     if chosen := size("num_experts_per_tok"):
         # Each chosen expert gets a copy of the token, and its result is kept for the router's gradient.
