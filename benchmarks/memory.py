@@ -26,7 +26,11 @@ _EXPERTS = {"moe_intermediate_size": 768, "num_experts": 128, "num_experts_per_t
 MODELS: dict[str, tuple[str, tuple[int, ...], dict[str, Any]]] = {
     "Llama-3.1-8B": ("llama", (128256, 4096, 14336, 32, 32), {"num_key_value_heads": 8}),
     "Gemma-2-9B": ("gemma2", (256000, 3584, 14336, 42, 16), {"num_key_value_heads": 8, "head_dim": 256}),
-    "Qwen3-30B-A3B": ("qwen3_moe", (151936, 2048, 6144, 48, 32), {"num_key_value_heads": 4, "head_dim": 128} | _EXPERTS),
+    "Qwen3-30B-A3B": (
+        "qwen3_moe",
+        (151936, 2048, 6144, 48, 32),
+        {"num_key_value_heads": 4, "head_dim": 128} | _EXPERTS,
+    ),
 }
 CASES = [("Llama-3.1-8B", True), ("Llama-3.1-8B", False), ("Gemma-2-9B", True), ("Qwen3-30B-A3B", True)]
 _ROWS, _PROMPT, _OWN, _ANSWER = 16, 512, 480, 128  # 8,192 distinct tokens
@@ -77,7 +81,7 @@ def peaks(name: str, lora: bool, checkpointing: bool, layers: int | None = None)
         # Fake tensors have no values to probe, and pass for a CPU's.
         stack.enter_context(patch.object(forward, "_probe", return_value=None))
         stack.enter_context(patch.object(head, "_do_without_triton_if_it_fails"))
-        stack.enter_context(patch.object(tree_attention, "has_kernel", return_value=True))
+        stack.enter_context(patch.object(tree_attention, "has_kernel", lambda *states: True))
         stack.enter_context(patch.dict(tree_attention._BLOCK_QUERIES, clear=True))
         add_fused_lm_head(without_adapter(model))
         layout = forward.share_prefixes(model).lay_out(batch := _batch())

@@ -135,6 +135,10 @@ def _activations(model: Any, recipe: Recipe, hardware: Hardware, hidden: int, la
     """What a token leaves for the backward pass, in all layers."""
     config, width = model.config.get_text_config(), hardware.dtype.itemsize
 
+    if getattr(config, "is_heterogeneous", False):
+        # Gemma 4's layers differ in their heads, and its config answers only for one of them.
+        config = config.per_layer_config[0]
+
     def size(*names: str) -> int:
         found = next((value for name in names if (value := getattr(config, name, None))), 0)
         return max(found) if isinstance(found, list | tuple) else found

@@ -86,7 +86,8 @@ class LoraSettings(Settings):
     target_modules: Names = Field(
         default_factory=lambda: ["all-linear"],
         min_length=1,
-        description="The layers that get an adapter: all-linear, or names such as q_proj.",
+        description="The layers that get an adapter: all-linear, or names such as q_proj. all-linear leaves out "
+        "routers and routed experts; add `experts` for the latter.",
     )
     modules_to_save: Names = Field(default_factory=list, description="Modules to train whole, beside the adapter.")
 

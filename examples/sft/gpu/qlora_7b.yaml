@@ -1,4 +1,4 @@
-# QLoRA on a 7B model, sized for one 24 GB GPU. It has not been run: see what `tuneyard check` says on your machine.
+# QLoRA on a 7B model, sized for one 24 GB GPU. `tuneyard check --gpu 24GB` shows the plan.
 method: sft
 model:
   name: Qwen/Qwen2.5-7B-Instruct
