@@ -7,13 +7,21 @@ from torch import Tensor
 
 
 class Unread:
-    """What TRL's metric code gets in place of a tensor gathered from all ranks. It does no more than that code asks.
+    """What TRL's metric code gets in place of a tensor that it would read. It does no more than that code asks.
 
     Each `item()` and each `if count > 0` there would make the host wait for the device.
     """
 
-    def __init__(self, values: Tensor) -> None:
-        self.values = values.detach() if values.requires_grad else values
+    def __init__(self, values: "Tensor | Unread") -> None:
+        tensor = values.values if isinstance(values, Unread) else values
+        self.values: Tensor = tensor.detach() if tensor.requires_grad else tensor
+
+    def __getitem__(self, index: Any) -> "Unread":
+        """TRL sums what a mask picks. Picking would wait for the device, so the rest becomes zero instead."""
+        return Unread(self.values * index if isinstance(index, Tensor) else self.values[index])
+
+    def chunk(self, parts: int, dim: int) -> list["Unread"]:
+        return [Unread(part) for part in self.values.chunk(parts, dim)]
 
     def sum(self) -> "Unread":
         return Unread(self.values.sum()) if self.values.ndim else self

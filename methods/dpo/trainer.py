@@ -16,6 +16,7 @@ from ...models.micro_batches import BatchItem, pad_sequences
 from ...models.sharing.forward import IGNORED, share_prefixes
 from ...recipes.dpo import DPORecipe, DPOSettings
 from ...training.arguments import trainer_options
+from ...training.notes import Unread
 from ...training.setup import TrainingSetup
 from ...training.trainer import StepTrainer
 from ..chat.encoding import sequences_of
@@ -63,6 +64,14 @@ class SharedDPOTrainer(StepTrainer, DPOTrainer):
     def labelled_rows(self, inputs: dict[str, Any]) -> dict[str, Any]:
         labels = inputs["input_ids"].masked_fill(inputs["completion_mask"] == 0, IGNORED)
         return {"input_ids": inputs["input_ids"], "attention_mask": inputs["attention_mask"], "labels": labels}
+
+    def micro_batch_loss(self, model: Any, inputs: dict[str, Any]) -> torch.Tensor:
+        def forward(**arguments: Any) -> Any:
+            output = model(**arguments)
+            output.mean_logits = Unread(output.mean_logits)  # which only a metric reads
+            return output
+
+        return super().micro_batch_loss(forward, inputs)
 
     def _prepare_dataset(self, dataset: Any, *args: Any) -> Any:
         """The rows are tokens already."""

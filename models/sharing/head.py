@@ -13,6 +13,7 @@ from trl.trainer.utils import FusedCausalLMOutput
 
 from ...patches import every_position_labelled, expose_head_bias, turn_off_triton_head
 from ..cpu.products import is_plain_cpu, linear
+from ..transfer import to_device
 
 logger = logging.getLogger(__name__)
 
@@ -41,7 +42,8 @@ def score_labels(
             router_logits.extend(output.router_logits or ())
             # TRL would weight them by the attention mask, which a trie does not have.
             output.router_logits = ()
-        return output.last_hidden_state.flatten(0, 1).index_select(0, places.to(output.last_hidden_state.device))
+        hidden = output.last_hidden_state
+        return hidden.flatten(0, 1).index_select(0, to_device(places, hidden.device))
 
     head = model.get_output_embeddings()
     if _is_frozen_product(model, head):

@@ -52,8 +52,8 @@ def make_trainer(sft_recipe, method, *settings):
     return trainer
 
 
-@pytest.mark.parametrize(("method", "each"), [("sft", 0), ("dpo", 2)])
-def test_the_host_waits_for_the_device_once_a_step_and_asks_no_other_rank(sft_recipe, monkeypatch, method, each):
+@pytest.mark.parametrize("method", ROWS)
+def test_the_host_waits_for_the_device_once_a_step_and_asks_no_other_rank(sft_recipe, monkeypatch, method):
     # As on a GPU: TRL's own head, which would look for the labels on the device.
     monkeypatch.setattr(trl.trainer.utils, "_use_triton", lambda device: True)
     trainer = make_trainer(sft_recipe, method, "lora.enabled=false", "compute.micro_batch_tokens=90")
@@ -63,7 +63,7 @@ def test_the_host_waits_for_the_device_once_a_step_and_asks_no_other_rank(sft_re
     with ShapeReads(waits), ValueReads(waits):
         trainer.training_step(trainer.model, iter(batches))
     assert len(batches) > 1
-    assert len(waits) == 1 + each * len(batches), waits
+    assert waits == ["tolist"]
 
 
 @pytest.mark.parametrize(("method", "stock"), [("sft", SFTTrainer), ("dpo", DPOTrainer)])
