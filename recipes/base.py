@@ -320,10 +320,15 @@ class ComputeSettings(Settings):
         "GPU, or as `accelerate_config` says.",
     )
     machines: int | None = Field(
-        None, ge=1, description="Train on this many machines. The others run `tuneyard join`. Default: one."
+        None,
+        ge=1,
+        description="Train on this many machines: pods of `tuneyard deploy`, or hosts that run `tuneyard join`. "
+        "Default: one, or the Slurm job's.",
     )
     main_address: str | None = Field(
-        None, description="Where the other machines reach the one that runs the flow. Default: its host name."
+        None,
+        description="Where the other machines reach the one that runs the flow. Default: its host name, or its pod's "
+        "address.",
     )
     accelerate_config: OptionalPath = Field(
         None, description="Your own accelerate config file. The keys here, and `model.dtype`, overrule it."
@@ -337,8 +342,10 @@ class ComputeSettings(Settings):
     share_prefixes: bool | Literal["auto"] = Field(
         "auto", description="Compute the common beginnings of a step's rows once. auto: wherever the result is equal."
     )
-    fused_kernels: bool = Field(
-        False, description="Use the Hub's fused GPU kernels (transformers' `use_kernels`). Ignored without CUDA."
+    fused_kernels: bool | Literal["auto"] = Field(
+        "auto",
+        description="The Hub's fused GPU kernels. auto uses those that pass a probe, and downloads them only if "
+        "`model.name` is a Hub id. true is transformers' `use_kernels`. Ignored without CUDA.",
     )
     env: dict[str, str] = Field(default_factory=dict, description="Environment variables for the heavy steps.")
 
@@ -406,6 +413,15 @@ class Recipe(Settings):
     def learning_rate(self) -> float:
         return self.train.learning_rate or self.learning_rates[0 if self.lora.enabled else 1]
 
+    @property
+    def answer_limit(self) -> int | None:
+        """The most tokens of a generated test answer, where the recipe sets one."""
+        return getattr(self.evaluate, "max_new_tokens", None)
+
+    def parts_of(self, metric: str) -> list[str]:
+        """The metrics that this one is made of, which are scored with it."""
+        return []
+
     def other_models(self) -> dict[str, str]:
         """Further models that the method needs, by recipe key. Each is pinned and fetched before the run."""
         return {}
@@ -422,6 +438,10 @@ class Recipe(Settings):
             "special_tokens": self.model.tokenizer.special_tokens,
             "config": self.model.config,
         }
+
+    def weights_identity(self) -> dict[str, Any]:
+        """Sections as the run's identity holds them, where they name code, which counts by its content."""
+        return {}
 
     def scoring_identity(self) -> dict[str, Any]:
         """The settings outside `evaluate` that decide a model's scores on given rows."""

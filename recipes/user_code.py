@@ -1,9 +1,12 @@
 """Finds the function or class that a recipe names as `module:name`."""
 
+import ast
 import hashlib
 import importlib
 import importlib.util
 import sys
+from contextlib import suppress
+from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import Any
 
@@ -40,6 +43,42 @@ def code_identity(reference: str) -> str:
     if location.endswith(".py") and Path(location).is_file():
         return f"{hashlib.sha256(Path(location).read_bytes()).hexdigest()}:{name}"
     return reference
+
+
+def deep_code_identity(reference: str) -> str:
+    """For code that decides the weights: also the modules beside it that it imports, and a module on PYTHONPATH."""
+    location, _, name = reference.rpartition(":")
+    if not location or not (file := _source_of(location)):
+        return reference
+    files = [file]
+    for one in files:
+        files += [other for other in _imported_neighbours(one, file.parent) if other not in files]
+    return f"{hashlib.sha256(b'.'.join(one.read_bytes() for one in files)).hexdigest()}:{name}"
+
+
+def _source_of(location: str) -> Path | None:
+    """Nothing is imported. An installed library has none here, so that upgrading it renames no run."""
+    if location.endswith(".py"):
+        return Path(location) if Path(location).is_file() else None
+    folders = None
+    for part in location.split("."):
+        if not part or (spec := PathFinder.find_spec(part, folders)) is None:
+            return None
+        folders = list(spec.submodule_search_locations or ())
+    file = Path(spec.origin or "")
+    return file if file.suffix == ".py" and not {"site-packages", "dist-packages"} & set(file.parts) else None
+
+
+def _imported_neighbours(file: Path, folder: Path) -> list[Path]:
+    names: list[str] = []
+    with suppress(SyntaxError, ValueError):  # importing it will say so
+        for node in ast.walk(ast.parse(file.read_bytes())):
+            if isinstance(node, ast.Import):
+                names += [alias.name for alias in node.names]
+            elif isinstance(node, ast.ImportFrom):
+                names += [node.module or "", *(f"{node.module or ''}.{alias.name}" for alias in node.names)]
+    paths = (folder.joinpath(*name.split(".")) for name in dict.fromkeys(names) if name.strip("."))
+    return [one for path in paths for one in (Path(f"{path}.py"), path / "__init__.py") if one.is_file()]
 
 
 def _import_file(file: Path) -> Any:
