@@ -11,6 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 from ..adapters import without_adapter
 from ..fused_layers import avoid_planned_attention
 from ..inference import autocast_for
+from ..lockstep import lockstep
 from ..merged_weights import merged_weights
 from .plain import pad_prompts, padded_batches, sample_padded
 from .probe import decoder_of
@@ -43,7 +44,8 @@ def sample(
     model = model.module if isinstance(model, DistributedDataParallel) else model
     limits = [max_new_tokens] * len(prompts) if isinstance(max_new_tokens, int) else max_new_tokens
     requests = [Request(list(map(int, ids)), *rest) for ids, *rest in zip(prompts, seeds, limits, strict=True)]
-    return answer_requests(model, requests, sampling, budget, share_prefixes, beat=beat)
+    with lockstep(model):
+        return answer_requests(model, requests, sampling, budget, share_prefixes, beat=beat)
 
 
 @torch.no_grad()
