@@ -37,6 +37,7 @@ WITHOUT_A_DEVICE = [
 CHECKS = [
     *WITHOUT_A_DEVICE,
     _host("compiler", _COMPILER, "device"),
+    _host("attention", REPORT, "device"),
     _host("bitsandbytes", "Only model.quantization needs it. `python -m bitsandbytes` tells what it lacks.", "device"),
     _host("nccl", _NCCL, "device", seconds=60),
     *(_equality(name, _SHARING_OFF) for name in ("sharing", "long-prompt", "all-weights", "dpo", "qlora")),

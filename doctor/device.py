@@ -1,4 +1,4 @@
-"""The checks of what computes: CUDA, Triton's compiler, bitsandbytes and NCCL."""
+"""The checks of what computes: CUDA, Triton's compiler, the flash kernel, bitsandbytes and NCCL."""
 
 import os
 import shutil
@@ -14,10 +14,13 @@ from torch import distributed, multiprocessing
 
 from ..models.cpu.products import linear
 from ..models.devices import compute_dtype, cuda_fault, current_device, describe_hardware, memory_bytes
+from ..models.sharing.varlen_attention import working_kinds
 from ..patches import import_bitsandbytes
 from ..recipes.base import ModelSettings
+from .checks import REPORT
 from .results import Finding
 
+_ATTENTION_CALLS = {"causal", "windows", "stems"}
 _REDUCED_VALUES = 2**24
 
 
@@ -82,6 +85,21 @@ def _cannot_compile(name: str | None, scratch: Path) -> str | None:
     done = subprocess.run(command, capture_output=True, text=True, check=False)
     said = next((line.partition("error: ")[2] for line in done.stderr.splitlines() if "error: " in line), "no message")
     return f"{name} is no compiler for Python extensions ({said})." if done.returncode else None
+
+
+def attention(scratch: Path) -> Finding:
+    device, dtype = current_device(), default_dtype()
+    if device.type != "cuda" or torch.cuda.get_device_capability(device) < (8, 0):
+        return Finding("skipped", "The flash kernel needs an Ampere GPU or a later one. Attention runs in blocks.")
+    return flash_kernel(device, dtype)
+
+
+def flash_kernel(device: torch.device, dtype: torch.dtype) -> Finding:
+    """With the heads of Llama 8B."""
+    if failing := sorted(_ATTENTION_CALLS - working_kinds(device, dtype, 32, 8, 128)):
+        detail = f"The flash kernel fails its probe for {', '.join(failing)}. Training is correct, but slower."
+        return Finding("warning", detail, f"Try another version of torch. {REPORT}", {"failing": failing})
+    return Finding("ok", "The flash kernel agrees with plain attention on a tree of tokens, in both passes.")
 
 
 def bitsandbytes(scratch: Path) -> Finding:

@@ -55,9 +55,9 @@ def run(scratch: Path, name: str) -> Finding:
     ours = job["figures"]["tuneyard"]
     speedup = ours["tokens_per_second"] / theirs["tokens_per_second"]
     figures = {"stock": theirs | {"tried": search["tried"], "search_complete": search["complete"]}, "speedup": speedup}
-    cut = "" if search["complete"] else ", all that there was time for"
+    cut = "" if search["complete"] else " before time ran out"
     detail = (
-        f"Stock TRL, best of {len(search['tried'])} settings{cut}: {describe(theirs)}. "
+        f"Stock TRL, best of {len(search['tried'])} tried{cut}: {describe(theirs)}. "
         f"Tuneyard is {speedup:.2f} times as fast."
     )
     if not abs(ours["loss"] - theirs["loss"]) <= _LOSS_ERROR[job["dtype"]] * theirs["loss"]:

@@ -77,6 +77,8 @@ def save_with_adapter(folder: Path) -> tuple[Path, Path]:
         import_bitsandbytes()
         torch.manual_seed(0)
         model = LlamaForCausalLM(TINY.config(initializer_range=0.06))
+        # Values that 16 bits hold exactly, so that every precision quantises them alike.
+        model = model.bfloat16().float()
         model.save_pretrained(base)
         _tokenizer().save_pretrained(base)
         lora = LoraConfig(r=16, lora_alpha=16, target_modules="all-linear", task_type="CAUSAL_LM")

@@ -8,6 +8,7 @@ import torch
 from accelerate import Accelerator
 from transformers import LlamaForCausalLM, Trainer
 
+from support.benchmarks import benchmark
 from tuneyard.doctor import decoding, device, equality, host, race, stock
 from tuneyard.doctor.random_models import SHAPES, shape_for
 from tuneyard.methods.loading import starting_model
@@ -132,3 +133,11 @@ def test_the_search_goes_past_sizes_that_do_not_fit_and_keeps_to_its_time(monkey
     assert found["complete"] and found["tried"][-1][1]["activation_checkpointing"]
     hurried = stock.search(job, seconds=0)
     assert (len(hurried["tried"]), hurried["complete"]) == (1, False)
+
+
+def test_a_flash_kernel_that_fails_its_probe_is_a_warning(monkeypatch):
+    with benchmark("flash_on_cpu").flash_on_cpu():
+        assert device.flash_kernel(torch.device("cpu"), torch.bfloat16).status == "ok"
+    monkeypatch.setattr(device, "working_kinds", lambda *arguments: {"causal"})
+    finding = device.flash_kernel(torch.device("cpu"), torch.bfloat16)
+    assert (finding.status, finding.figures["failing"]) == ("warning", ["stems", "windows"])

@@ -47,7 +47,7 @@ def with_checks(monkeypatch, tuneyard):
 
 def test_a_host_with_only_the_model_libraries_is_checked_and_raced(tmp_path):
     python, env = bare_host(tmp_path / "host")
-    names = ["packages", "disk", "shared-memory", "driver", "cuda", "compiler", "bitsandbytes", "sharing", "decoding"]
+    names = ["packages", "disk", "shared-memory", "driver", "cuda", "compiler", "bitsandbytes", "sharing"]
     command = [python, "-m", "tuneyard.cli.main", "doctor", *names, "race-dpo", "--json"]
     done = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stderr + done.stdout
@@ -56,7 +56,7 @@ def test_a_host_with_only_the_model_libraries_is_checked_and_raced(tmp_path):
     assert list(checks) == names
     for missing in ("prefect", "matplotlib", "wandb", "rich", "httpx", "tenacity", "loky", "pillow"):
         assert f"{missing} (missing)" in checks["packages"]["detail"]
-    assert [entry["status"] for entry in (checks["sharing"], checks["decoding"], race)] == ["ok"] * 3, done.stderr
+    assert [entry["status"] for entry in (checks["sharing"], race)] == ["ok"] * 2, done.stderr
     ours, stock = race["tuneyard"], race["stock"]
     assert ours["loss"] == pytest.approx(stock["loss"], rel=0.05)
     assert race["speedup"] == pytest.approx(stock["seconds"] / ours["seconds"])

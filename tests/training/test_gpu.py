@@ -1,11 +1,15 @@
-"""The CUDA paths, against float32 on one device. All of this is skipped without a GPU."""
+"""The CUDA paths, against float32 on one device. They need no Prefect, and are skipped without a GPU."""
 
 import csv
+import os
 
 import pytest
 import torch
 
 from support.steps import prepare, relative_error
+from tuneyard.doctor.checks import CHECKS
+from tuneyard.doctor.supervision import supervise
+from tuneyard.models.gpus import visible_gpus
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
@@ -40,3 +44,9 @@ def test_two_gpus_end_at_the_weights_of_one(sft_recipe, strategy, lora):
     assert two.train_in_subprocess().hardware.startswith("2 ×")
     assert column(two, "grad_norm") == pytest.approx(column(one, "grad_norm"), rel=1e-4)
     assert relative_error(two.weights(), one.weights()) < 1e-4
+
+
+def test_no_check_of_the_doctor_fails(tmp_path):
+    checks = [check for check in CHECKS if not check.name.startswith("race")]
+    outcomes = supervise(checks, tmp_path, list(visible_gpus(os.environ)), seconds=1800)
+    assert [outcome for outcome in outcomes if outcome.finding.status == "failed"] == []
