@@ -80,7 +80,10 @@ def backward(
 
 class _Flash(TorchDispatchMode):
     def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kernels = {"aten::_flash_attention_forward": forward, "aten::_flash_attention_backward": backward}
+        kernels: dict[str, Any] = {
+            "aten::_flash_attention_forward": forward,
+            "aten::_flash_attention_backward": backward,
+        }
         return kernels.get(operation.name(), operation)(*args, **kwargs or {})
 
 

@@ -107,7 +107,7 @@ def _stem_tips(trie: Trie) -> list[int]:
     forks = {int(trie.ancestors(start)[-1]) for start in starts if trie.depths[start]}
     subtrees: list[tuple[int, int, list[int]]] = []  # the top node, the copies saved, and the tips that save them
     for fork in sorted(forks, reverse=True):
-        end, below, tips = int(trie.ends[fork]), 0, []
+        end, below, tips = int(trie.ends[fork]), 0, list[int]()
         while subtrees and subtrees[-1][0] < end:
             _, saved, own = subtrees.pop()
             below, tips = below + saved, tips + own

@@ -5,7 +5,7 @@ torch 2.11, and has no gradient for the softmax sums that stems and sinks need.
 """
 
 import logging
-from dataclasses import fields, replace
+from dataclasses import fields
 from functools import cache
 from typing import Any
 
@@ -28,7 +28,8 @@ _OUT_OF_REACH = 1e30  # a softmax sum's logarithm that gives every key the weigh
 
 def on_device(sequences: Sequences, device: torch.device) -> Sequences:
     values = {field.name: getattr(sequences, field.name) for field in fields(sequences)}
-    return replace(sequences, **{k: to_device(v, device) for k, v in values.items() if isinstance(v, np.ndarray)})
+    values |= {name: to_device(value, device) for name, value in values.items() if isinstance(value, np.ndarray)}
+    return Sequences(**values)
 
 
 def has_kernel(query: Tensor, key: Tensor, value: Tensor, sequences: Sequences) -> bool:
