@@ -1,4 +1,4 @@
-"""Every change that we make to a library's internals. Each has a test of its behaviour in tests/test_patches.py.
+"""Every change that we make to a library's internals. Each has a test of its behaviour, most in tests/test_patches.py.
 
 Overridden methods of the Trainer are not patches; they are in training/trainer.py and in each method's trainer.
 """

@@ -30,10 +30,11 @@ def try_hub_kernels(model: Any, may_fetch: bool) -> list[str]:
     """
     if not is_kernels_available() or not is_env_variable_true("USE_HUB_KERNELS", default="YES"):
         return []
-    decoder, was_training = model, model.training
+    if not hasattr(model, "get_decoder"):
+        return []
+    # The probe has only text, so a vision tower is left as it is.
+    decoder, was_training = model.get_decoder(), model.training
     try:
-        # The probe has only text, so a vision tower is left as it is.
-        decoder = model.get_decoder()
         with nullcontext() if may_fetch else hub_offline():
             modules = _kernelize(decoder, mapping := _trusted_kernels())
             obstacle = _probe(decoder.train(), mapping, modules) if modules else None
