@@ -19,6 +19,7 @@ from ..models.sources import ADAPTER_CONFIG, on_this_machine
 from ..models.text_class import TEXT_CLASS, was_trained_as_text
 from ..models.vocabulary import untrained_tokens
 from ..recipes import Recipe
+from ..store.checkpoints import require_model
 from ..store.mirror import fetched
 from ..store.records import ModelSource, StartingModel
 from . import encoding, load_method
@@ -73,7 +74,8 @@ def trainable_model(recipe: Recipe, start: StartingModel, processor: Any, resume
 
 def saved_model(recipe: Recipe, base: ModelSource, folder: Path, **changes: Any) -> tuple[Any, Any]:
     """The model in a run's model folder or a checkpoint, quantised as it was trained, and its processor."""
-    processor = encoding(recipe.method).load_processor(fetched(folder), recipe)
+    require_model(fetched(folder))
+    processor = encoding(recipe.method).load_processor(folder, recipe)
     if (folder / ADAPTER_CONFIG).is_file():
         model = base_model(recipe, on_this_machine(base, recipe), processor, **changes)
         return load_adapter(model, folder).eval(), processor

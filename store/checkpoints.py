@@ -117,6 +117,12 @@ def model_files(checkpoint: Path) -> list[Path]:
     return [path for path in checkpoint.iterdir() if not any(fnmatch(path.name, name) for name in _TRAINER_FILES)]
 
 
+def require_model(folder: Path) -> None:
+    if is_sharded(folder):
+        raise UserError(f"{folder} holds FSDP's shards, which can only be resumed. Name the finished run.")
+
+
 def copy_model(checkpoint: Path, folder: Path) -> None:
+    require_model(checkpoint)
     for path in model_files(checkpoint):
         (shutil.copytree if path.is_dir() else shutil.copy)(path, folder / path.name)

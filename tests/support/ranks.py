@@ -1,14 +1,17 @@
 """Runs many jobs in one launched pair of processes, so that the libraries are imported once."""
 
+import errno
 import gc
 import json
 import os
 import subprocess
 import sys
+import threading
 import traceback
 import weakref
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
+from unittest.mock import patch
 
 
 def run_on_ranks(recipe, tasks, folder):
@@ -64,6 +67,47 @@ def _watch_weights(seen):
         yield
 
 
+@contextmanager
+def _on_writing(before):
+    """Calls `before` with the checkpoint, in the thread that is about to write a rank's shards."""
+    from torch.distributed.checkpoint import FileSystemWriter
+
+    write = FileSystemWriter.write_data
+
+    def write_data(writer, *arguments):
+        before(Path(writer.path).parent)
+        return write(writer, *arguments)
+
+    with patch.object(FileSystemWriter, "write_data", write_data):
+        yield
+
+
+@contextmanager
+def _slow_disk(seen):
+    """Nothing is written until the second step has changed the weights."""
+    from tuneyard.training.schedule import Schedule
+
+    stepped, end_step = threading.Event(), Schedule.on_step_end
+
+    def on_step_end(schedule, arguments, state, *rest, **options):
+        if state.global_step == 2:
+            folder = schedule.trainer.setup.run.checkpoints
+            seen["checkpoints_after_step_2"] = [path.name for path in folder.glob("checkpoint-*")]
+            stepped.set()
+        return end_step(schedule, arguments, state, *rest, **options)
+
+    with patch.object(Schedule, "on_step_end", on_step_end), _on_writing(lambda checkpoint: stepped.wait(120)):
+        yield
+
+
+def _full_disk(seen):
+    def fail(checkpoint):
+        if checkpoint.name == "checkpoint-3" and os.environ["RANK"] == "1":
+            raise OSError(errno.ENOSPC, "No space left on device")
+
+    return _on_writing(fail)
+
+
 def _main(folder):
     gc.disable()
     from pydantic import TypeAdapter
@@ -78,14 +122,16 @@ def _main(folder):
     gc.enable()
     # Even a tiny model then takes several files.
     final_model.BYTES_A_FILE = 200_000
-    watchers, outcomes = {"reductions": _watch_reductions, "weights": _watch_weights}, {}
+    watchers = {"reductions": _watch_reductions, "weights": _watch_weights}
+    watchers |= {"slow disk": _slow_disk, "full disk": _full_disk}
+    outcomes = {}
     for name, task in json.loads((folder / "tasks.json").read_text()).items():
         print("Running", name, flush=True)
         seen = outcomes[name] = {"error": None}
         try:
             with watchers[task["watch"]](seen) if "watch" in task else nullcontext():
                 run_job(TypeAdapter(Job).validate_python(task["job"]), Channel(task.get("stop_after")))
-        except (Interrupted, UserError) as error:
+        except (Interrupted, UserError, OSError) as error:
             traceback.print_exception(error)
             seen["error"] = str(error)
     if os.environ["RANK"] == "0":

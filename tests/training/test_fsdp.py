@@ -1,7 +1,6 @@
 """Real FSDP on two CPU ranks, held to one process."""
 
 import json
-import os
 import shutil
 from dataclasses import dataclass, field
 
@@ -16,9 +15,12 @@ from support.speech import speech_recipe
 from support.steps import prepare, relative_error, weights_in
 from support.tiny import colour_rows, make_tokenizer, save_model, write_colours, write_rows
 from support.tiny_vlm import mixed_rows, vlm_recipe
-from tuneyard.errors import Interrupted
+from tuneyard.errors import Interrupted, UserError
+from tuneyard.integrations.hub_checkpoints import CheckpointUploader
 from tuneyard.recipes import load_recipe
+from tuneyard.recipes.base import HubSettings
 from tuneyard.store.checkpoints import all_checkpoints, is_whole
+from tuneyard.worker.export import export
 
 FSDP = ("compute.strategy=fsdp", "compute.processes=2")
 # Steps of 5 rows in several micro-batches, which two ranks cannot share evenly.
@@ -42,9 +44,6 @@ CASES = {
 }
 RESUMED = ("full", "sgd", "lora", "dpo")
 SCORED = ("full", "qlora", "dpo with a reference", "vlm")
-if only := os.environ.get("ONLY"):
-    CASES = {name: case for name, case in CASES.items() if name in only.split(",")}
-    RESUMED, SCORED = ([name for name in names if name in CASES] for names in (RESUMED, SCORED))
 
 
 def recipe_of(folder, kind, *overrides):
@@ -134,6 +133,8 @@ def runs(tmp_path_factory):
     checkpoint = all_checkpoints(begun.run.checkpoints)[-1]
     as_accelerate_saved_it(checkpoint, AutoModelForCausalLM.from_pretrained(checkpoint))
     add("16 bits", "sft", FULL, *SGD, "model.dtype=bfloat16", "train.max_steps=1", watch="reductions")
+    add("slow disk", *CASES["full"], watch="slow disk")
+    tasks["full disk, resumed"] = add("full disk", *CASES["full"], watch="full disk").job(), {}
     add("8-bit optimizer", "sft", FULL, "train.optim=adamw_bnb_8bit")
     deep = save_model(root / "deep", num_hidden_layers=12)
     add("deep", "sft", f"model.name={deep}", "train.max_steps=1", "lora.r=1", "lora.target_modules=[q_proj]")
@@ -183,7 +184,7 @@ def test_a_whole_checkpoint_is_resumed_sharded(runs, name):
 
 
 def test_a_checkpoint_written_while_training_went_on_is_resumed_by_one_process(runs, tmp_path):
-    first = all_checkpoints(runs.sharded["full"].run.checkpoints)[0]
+    first = all_checkpoints(runs.sharded["slow disk"].run.checkpoints)[0]
     assert is_whole(first) and len(list(first.glob("shards/*.distcp"))) == 2
     alone = prepare(recipe_of(tmp_path / "alone", *CASES["full"]))
     shutil.copytree(first, alone.run.checkpoints / first.name)
@@ -222,6 +223,36 @@ def test_in_16_bits_gradients_are_reduced_in_float32_and_the_release_has_16(runs
 def test_no_rank_ever_holds_the_whole_model(runs, name):
     model = sum(values.nbytes for values in weights_in(runs.sharded["deep"].start.base.path).values())
     assert 0 < runs.seen[name]["whole_bytes"] < 0.4 * model
+
+
+def test_a_sharded_checkpoint_reaches_the_hub_whole(runs, hub, tmp_path):
+    checkpoint = all_checkpoints(runs.sharded["full"].run.checkpoints)[-1]
+    uploads = CheckpointUploader(HubSettings(repo_id="colours", checkpoints=True), "run", tmp_path)
+    uploads.submit(checkpoint)
+    assert uploads.close() == []
+    uploaded = hub.repos["tester/colours"].files("checkpoints")
+    shards = {f"run/{checkpoint.name}/shards/{file.name}": file.read_bytes() for file in checkpoint.glob("shards/*")}
+    assert len(shards) == 3 and {name: uploaded.get(name) for name in shards} == shards
+
+
+def test_a_sharded_checkpoint_is_not_exported_without_its_weights(runs, tmp_path):
+    prepared = runs.sharded["full"]
+    with pytest.raises(UserError, match="can only be resumed"):
+        export(prepared.recipe, prepared.start.base, all_checkpoints(prepared.run.checkpoints)[-1], tmp_path / "out")
+
+
+def test_training_goes_on_while_a_checkpoint_is_written_and_it_appears_only_when_whole(runs):
+    seen = runs.seen["slow disk"]
+    assert seen["checkpoints_after_step_2"] == []
+    stored = runs.sharded["slow disk"].run
+    assert [is_whole(checkpoint) for checkpoint in all_checkpoints(stored.checkpoints)] == [True] * 3
+
+
+def test_a_disk_that_fills_in_the_background_stops_training_and_keeps_the_last_checkpoint(runs):
+    assert "No space left" in runs.seen["full disk"]["error"]
+    resumed = runs.sharded["full disk"]
+    assert resumed.run.finished_training().resumed_from_step == 2
+    assert relative_error(resumed.weights(), runs.sharded["full"].weights()) == 0
 
 
 def test_an_optimizer_that_cannot_update_shards_is_refused(runs):
