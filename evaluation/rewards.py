@@ -1,0 +1,200 @@
+"""GRPO's rewards: finds the functions that a recipe names, calls them on answers, and adds them up."""
+
+import copy
+import inspect
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from types import SimpleNamespace
+from typing import Any
+
+from ..data.chat.messages import Message
+from ..errors import UserError
+from ..recipes import GRPORecipe, Recipe
+from ..recipes.grpo import REWARD
+from ..recipes.user_code import import_object
+from ..store.records import RowScore
+from .answers import final_messages, final_texts, question_of
+from .built_in import BUILT_IN
+from .metrics import COLUMNS, JUDGE, Metric, load_metrics
+from .user_calls import TimedOut, call_in_time
+
+_KEY = "grpo.rewards"
+_TRL_ARGUMENTS = {"prompts", "completions", "completion_ids"}
+_WITHOUT_REFERENCE = {"valid_json", "stop_rate", JUDGE}
+_ADVICE = (
+    "Checkpoints are kept. If the cause lies outside its code, run again to resume. An edited reward starts a new run, "
+    "which train.resume_from_checkpoint can start from this one's last checkpoint."
+)
+
+Answered = tuple[RowScore, dict[str, Any]]  # an answer, and the content of its row
+
+
+@dataclass
+class Context:
+    """What TRL gives a reward beside the rows. Outside training, there is no step and nothing is logged."""
+
+    trainer_state: Any = field(default_factory=lambda: SimpleNamespace(global_step=0, max_steps=1, epoch=0.0))
+    log_metric: Callable[[str, float], None] = lambda name, value: None
+    log_extra: Callable[[str, list[Any]], None] = lambda column, values: None
+
+
+class Rewards:
+    """All but the judge's part, which `add_grade` adds."""
+
+    def __init__(self, recipe: GRPORecipe) -> None:
+        self._seconds = recipe.grpo.timeout
+        self._has_tools = bool(recipe.grpo.tools)
+        self.weights = {reward_name(entry): weight for entry, weight in recipe.grpo.weights.items()}
+        self._metrics: dict[str, Metric] = {}
+        self._of_trl: dict[str, Callable[..., Any]] = {}
+        self._want_turns: set[str] = set()
+        for entry in recipe.grpo.rewards:
+            name = reward_name(entry)
+            if ":" in entry and _has_trls_signature(function := import_object(entry, _KEY), entry):
+                self._of_trl[name] = function
+            elif ":" in entry or entry in BUILT_IN:
+                (self._metrics[name],) = load_metrics([entry], key=_KEY)
+            if name in self._metrics and self._metrics[name].lower_is_better and self.weights[name] > 0:
+                raise UserError(f"{_KEY}: lower is better for {name}. Give it a negative weight in grpo.reward_weights.")
+
+    @property
+    def need_references(self) -> bool:
+        """Whether a row without one would get no reward at all."""
+        return all(name in self._metrics and self._needs_reference(name) for name in self.weights)
+
+    def add_to(self, answers: Sequence[Answered], context: Context | None = None) -> None:
+        """Put each reward, and their weighted sum, among the answers' values. None leaves a reward out."""
+        complete = True
+        for name, metric in self._metrics.items():
+            for score, content in answers:
+                if score.reference or not self._needs_reference(name):
+                    given = metric.arguments(score, content)
+                    self._keep(name, self._call(name, metric.function, [score], *given[0], **given[1]), score)
+        for name, function in self._of_trl.items() if answers else ():
+            # An endpoint's answers come without their tokens.
+            if "completion_ids" in _parameters(function) and any(score.answer_ids is None for score, _ in answers):
+                complete = False
+                continue
+            for value, (score, _) in zip(self._as_trl_does(name, answers, context or Context()), answers, strict=True):
+                self._keep(name, value, score)
+        for score, _ in answers if complete else ():
+            parts = [weight * score.values[name] for name, weight in self.weights.items() if name in score.values]
+            if parts or JUDGE in self.weights:
+                score.values[REWARD] = math.fsum(parts)
+
+    def _needs_reference(self, name: str) -> bool:
+        return not self._metrics[name].is_own and name not in _WITHOUT_REFERENCE
+
+    def _as_trl_does(self, name: str, answers: Sequence[Answered], context: Context) -> list[Any]:
+        """TRL passes texts where the file's prompts are texts, and lists of turns where they are lists.
+
+        Its users often turn texts into turns in their script, so a function that fails on texts gets turns.
+        """
+        function, scores = self._of_trl[name], [score for score, _ in answers]
+        has_texts = not self._has_tools and all("prompt" in content.get(COLUMNS, ()) for _, content in answers)
+
+        def on_either() -> Any:
+            if has_texts and name not in self._want_turns:
+                try:
+                    return call_in_time(self._seconds, function, **_trl_arguments(function, answers, context, False))
+                except (TypeError, AttributeError):
+                    self._want_turns.add(name)
+            return call_in_time(self._seconds, function, **_trl_arguments(function, answers, context, True))
+
+        try:
+            values = on_either()
+            values = values.tolist() if hasattr(values, "tolist") else values
+        except (Exception, SystemExit, TimedOut) as error:
+            absent = [key for key in _required(function) if not any(key in row.get(COLUMNS, ()) for _, row in answers)]
+            absent = [key for key in absent if key not in (*_TRL_ARGUMENTS, *vars(context), "reference", "solution")]
+            hint = f' These rows have no column "{absent[0]}".' if absent else ""
+            raise self._failure(name, scores, self._cause(error), hint) from error
+        if not isinstance(values, list | tuple) or len(values) != len(answers):
+            raise self._failure(name, scores, f"it returned {values!r:.60}", " It must return a value for each answer.")
+        return list(values)
+
+    def _call(self, name: str, function: Any, scores: list[RowScore], /, *args: Any, **options: Any) -> Any:
+        try:
+            return call_in_time(self._seconds, function, *args, **options)
+        except (Exception, SystemExit, TimedOut) as error:
+            raise self._failure(name, scores, self._cause(error)) from error
+
+    def _keep(self, name: str, value: Any, score: RowScore) -> None:
+        if value is None:
+            return
+        try:
+            number = math.nan if isinstance(value, str) else float(value)
+        except (TypeError, ValueError, OverflowError, RuntimeError):
+            number = math.nan
+        if not math.isfinite(number):
+            hint = " It must return a finite number, or None where it does not apply."
+            raise self._failure(name, [score], f"it returned {value!r:.60}", hint)
+        score.values[name] = number
+
+    def _cause(self, error: BaseException) -> str:
+        if isinstance(error, TimedOut):
+            return f"it gave no result in {self._seconds:g} seconds, which is grpo.timeout"
+        return f"{type(error).__name__}: {error}"
+
+    def _failure(self, name: str, scores: list[RowScore], cause: str, hint: str = "") -> UserError:
+        which = "the answer" if len(scores) == 1 else f"{len(scores):,} answers, such as"
+        return UserError(f"{_KEY}: {name} failed on {which} {(scores[0].answer or '')[:80]!r} ({cause}).{hint} {_ADVICE}")
+
+
+def reward_name(entry: str) -> str:
+    """Under which an entry of `grpo.rewards` is scored. The sum has the plain name."""
+    name = entry.rpartition(":")[2]
+    return f"own_{name}" if name == REWARD else name
+
+
+def rewards_of(recipe: Recipe) -> Rewards | None:
+    return Rewards(recipe) if isinstance(recipe, GRPORecipe) else None
+
+
+def add_grade(recipe: Recipe, score: RowScore, grade: float) -> None:
+    """Keep the judge's score, and add its part to the reward."""
+    score.values[JUDGE] = grade
+    if isinstance(recipe, GRPORecipe) and REWARD in score.values:
+        score.values[REWARD] += recipe.grpo.weights.get(JUDGE, 0.0) * grade
+
+
+def _parameters(function: Callable[..., Any]) -> dict[str, inspect.Parameter]:
+    return dict(inspect.signature(function).parameters)
+
+
+def _required(function: Callable[..., Any]) -> list[str]:
+    named = (one for one in _parameters(function).values() if one.kind not in (one.VAR_KEYWORD, one.VAR_POSITIONAL))
+    return [one.name for one in named if one.default is one.empty]
+
+
+def _has_trls_signature(function: Any, entry: str) -> bool:
+    if not callable(function):
+        raise UserError(f"{_KEY}: {entry} is no function. Name one.")
+    parameters = _parameters(function)
+    takes_any = any(one.kind == one.VAR_KEYWORD for one in parameters.values())
+    return bool(_TRL_ARGUMENTS & parameters.keys()) or (takes_any and not _required(function))
+
+
+def _trl_arguments(
+    function: Callable[..., Any], answers: Sequence[Answered], context: Context, as_turns: bool
+) -> dict[str, Any]:
+    """Copies, so that a function which changes its arguments changes nothing for the next."""
+    rows = [content.get(COLUMNS, {}) for _, content in answers]
+    references = [final_texts(score)[1] if score.reference else None for score, _ in answers]
+    given: dict[str, Any] = {name: [None] * len(rows) for name in _required(function)}
+    given |= {"reference": references, "solution": references}  # TRL's own rewards ask for the second
+    given |= {key: [row.get(key) for row in rows] for key in {key for row in rows for key in row} - {"prompt"}}
+    given["prompts"] = [question_of(content) if as_turns else content[COLUMNS]["prompt"] for _, content in answers]
+    given["completions"] = [_turns(score) if as_turns else score.answer for score, _ in answers]
+    given["completion_ids"] = [score.answer_ids for score, _ in answers]
+    given, parameters = copy.deepcopy(given) | vars(context), _parameters(function)
+    takes_any = any(one.kind == one.VAR_KEYWORD for one in parameters.values())
+    return {name: value for name, value in given.items() if takes_any or name in parameters}
+
+
+def _turns(score: RowScore) -> list[Message]:
+    """Reasoning stays in the text, where TRL's own rewards look for it."""
+    parsed = final_messages(score)[0]
+    last = parsed if "tool_calls" in parsed else {"role": "assistant", "content": score.answer}
+    return [*(score.earlier_turns or ()), last]

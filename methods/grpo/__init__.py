@@ -1,0 +1,1 @@
+"""Group relative policy optimisation: learning from the rewards of sampled answers."""

@@ -1,0 +1,105 @@
+"""Samples answers to prompts. Where the model calls a tool, it reads the result and goes on."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from accelerate.utils import gather_object
+
+from ...data.chat.messages import Message
+from ...data.chat.template import ChatTemplate
+from ...data.chat.tokens import TokenSequence, decode, length_limit
+from ...evaluation.heartbeat import beat
+from ...models.sampling import Sampling, sample, sample_seed
+from ...recipes import GRPORecipe
+from ...store.records import RowScore
+from ..chat.scores import parse_answer, parse_without_reference
+from .tools import Toolbox
+
+
+@dataclass
+class Rollout:
+    """One answer. The spans of its sequence are what the model wrote, so they leave out the tools' output."""
+
+    prompt: list[int]
+    content: dict[str, Any]
+    place: tuple[int, int, int] = (0, 0, 0)  # step, row and sample, which seed it
+    sequence: TokenSequence = field(init=False)
+    turns: list[Message] = field(default_factory=list)  # the calls and results before its last turn
+    stopped: bool = False  # its last turn ends with a stop token
+    out_of_room: bool = False  # that turn is a call whose results did not fit
+    log_probability: float = 0.0
+    calls: int = 0
+    failed_calls: int = 0
+
+    def __post_init__(self) -> None:
+        self.sequence = TokenSequence(list(self.prompt))
+
+    @property
+    def is_cut_off(self) -> bool:
+        return self.out_of_room or not self.stopped
+
+
+class Policy:
+    """A model as it answers in training, in validation, in the test and in `tuneyard predict`."""
+
+    def __init__(self, recipe: GRPORecipe, model: Any, tokenizer: Any, budget: int) -> None:
+        self._recipe, self._model, self._tokenizer, self._budget = recipe, model, tokenizer, budget
+        self.template = ChatTemplate(tokenizer)
+        self.toolbox = Toolbox(recipe.grpo, self.template, tokenizer)
+        self.max_length = length_limit(tokenizer, recipe.data.max_length)
+
+    def answer(self, rollouts: Sequence[Rollout], limit: int, temperature: float = 0, in_step: bool = False) -> None:
+        """Fills them in. `limit` counts a rollout's tool output too. With `in_step`, all ranks take as many turns."""
+        recipe, going, turn = self._recipe, list(rollouts), 0
+        while any(gather_object([bool(going)])) if in_step else going:
+            samples = sample(
+                self._model,
+                [one.sequence.ids for one in going],
+                [sample_seed(recipe.seed, *one.place, turn) for one in going],
+                [self._room(one, limit) for one in going],
+                Sampling(temperature=temperature),
+                self._budget,
+                share_prefixes=recipe.compute.share_prefixes is not False,
+                beat=beat,
+            )
+            for one, new in zip(going, samples, strict=True):
+                start = len(one.sequence.ids)
+                one.sequence.ids = one.sequence.ids + list(new.tokens)
+                one.sequence.spans.append((start, len(one.sequence.ids)))
+                one.stopped = new.stopped
+                one.log_probability += getattr(new, "log_probability", 0.0)
+            going, turn = [one for one in going if recipe.grpo.tools and self._call_tools(one, limit)], turn + 1
+
+    def as_score(self, index: int, rollout: Rollout, reference: str | None) -> RowScore:
+        """Its last turn, read as metrics and rewards take it. `reference` is the text that the template writes."""
+        prompt, text = self._last_turn(rollout)
+        values = {"stop_rate": float(not rollout.is_cut_off), "answer_length": float(rollout.sequence.trained_tokens)}
+        score = RowScore(index=index, values=values, answer=text, reference=reference)
+        score.answer_ids, score.earlier_turns = rollout.sequence.ids[len(rollout.prompt) :], rollout.turns or None
+        parse = parse_without_reference if reference is None else parse_answer
+        parse(score, self.template, prompt, self.toolbox.added_to(rollout.content))
+        return score
+
+    def _room(self, rollout: Rollout, limit: int) -> int:
+        return min(len(rollout.prompt) + limit, self.max_length) - len(rollout.sequence.ids)
+
+    def _last_turn(self, rollout: Rollout) -> tuple[str, str]:
+        """The text before it, and its own without the stop token."""
+        ids, (start, end) = rollout.sequence.ids, rollout.sequence.spans[-1]
+        return decode(self._tokenizer, ids[:start]), decode(self._tokenizer, ids[start : end - rollout.stopped])
+
+    def _call_tools(self, rollout: Rollout, limit: int) -> bool:
+        """Whether the model has results to read. Results that leave no room for an answer cut the rollout off."""
+        turn = self.toolbox.parse(*self._last_turn(rollout), rollout.content) if rollout.stopped else {}
+        if not turn.get("tool_calls"):
+            return False
+        results, worked = zip(*(self.toolbox.call(call["function"]) for call in turn["tool_calls"]), strict=True)
+        rollout.calls, rollout.failed_calls = rollout.calls + len(worked), rollout.failed_calls + worked.count(False)
+        ids = self.toolbox.result_ids(list(results), rollout.content)
+        if len(ids) >= self._room(rollout, limit):
+            rollout.out_of_room = True
+            return False
+        rollout.sequence.ids = rollout.sequence.ids + ids
+        rollout.turns += [turn, *results]
+        return True
