@@ -3,13 +3,15 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from ..data.chat.classes import answer_class, answer_of, find_classes, known_classes, row_class, without_reasoning
+from ..data.chat.classes import answer_class, answer_of, find_classes, known_classes, row_class
 from ..recipes import Recipe
+from ..recipes.grpo import REWARD
 from ..store.records import CLASS, Classes, RowScore, Scores
 from ..store.samples import SampleRow
-from .answers import MALFORMED_CALL, answered_row, final_messages, final_texts, full_prompt, has_malformed_call
+from .answers import answered_row, final_messages, final_texts, full_prompt, has_malformed_call
 from .built_in import TOOL_METRICS, has_unread_call
-from .metrics import JUDGE, Metric, answer_metrics
+from .metrics import Metric, answer_metrics, is_judged, with_parts
+from .rewards import rewards_of
 from .scoring import mean_metrics
 from .whole_metrics import WHOLE_METRICS, is_classified
 
@@ -20,6 +22,7 @@ PLAIN_TEXT = "The rows are read as plain text, so there is no prompt to answer."
 _WHY_NO_VALUE = {
     "macro_f1": "The answers are no labels, tool calls, or JSON with a label in one field.",
     "json_match": "No reference is JSON.",
+    REWARD: "No reward applies to these answers.",
     "math_match": "No reference holds a number or a formula.",
     **dict.fromkeys(TOOL_METRICS, "No row calls a tool, or the chat template's calls cannot be parsed."),
 }
@@ -27,7 +30,8 @@ _WHY_NO_VALUE = {
 
 def needs_own_process(recipe: Recipe, names: Sequence[str] | None = None) -> bool:
     """A user's code may load any library or hang, and math-verify can be stopped only in a main thread."""
-    return any(":" in name or name == "math_match" for name in (recipe.evaluate.metrics if names is None else names))
+    names = with_parts(recipe, recipe.evaluate.metrics if names is None else names)
+    return any(":" in name or name == "math_match" for name in names)
 
 
 def apply_metrics(
@@ -48,8 +52,10 @@ def apply_metrics(
     for score in scores.rows:
         _add_slices(score, rows[score.index], classes, can_read)
         add_metrics(score, metrics, rows[score.index])
-        if JUDGE in names and score.answer is not None:
+        if is_judged(recipe, names) and score.answer is not None:
             score.full_prompt = full_prompt(rows[score.index].content)
+    if REWARD in names:
+        _add_rewards(recipe, scores, rows, keep_loss="loss" in names)
     classified = [score for score in scores.rows if is_classified(score)]
     whole = {name: WHOLE_METRICS[name](classified) for name in names if name in WHOLE_METRICS and classified}
     scores.metrics = _in_order(scores.metrics | mean_metrics(scores.rows) | whole)
@@ -69,8 +75,8 @@ def unscorable(
         return {}
     if all(row.content.keys() == {"text"} for row in rows):
         return dict.fromkeys(names, PLAIN_TEXT)
-    # math_match needs a process of its own.
-    tried = [name for name in names if name in _WHY_NO_VALUE and name != "math_match"]
+    # These may need a process of their own.
+    tried = [name for name in names if name in _WHY_NO_VALUE and name not in ("math_match", REWARD)]
     references = [answer_of(row.content) for row in rows]
     if not tried or not all(references):
         return {}
@@ -82,24 +88,33 @@ def unscorable(
 def add_metrics(score: RowScore, metrics: Sequence[Metric], row: SampleRow) -> None:
     if score.answer is None:
         return
-    parsed, texts = final_messages(score), final_texts(score)
-    if has_malformed_call(score, row.content):
-        parsed = parsed[0] | {MALFORMED_CALL: True}, parsed[1]
-    # Users' functions have always been given tool calls as the model writes them.
-    written = [
-        without_reasoning(own or "") if "tool_calls" in message else text
-        for own, message, text in zip((score.answer, score.reference), parsed, texts, strict=True)
-    ]
     for metric in metrics:
-        prediction, reference = written if metric.is_own else texts
-        if (value := metric.score(prediction, reference, row.content, *parsed)) is not None:
+        if score.reference is None and metric.needs_reference:
+            continue
+        if (value := metric.score(*metric.arguments(score, row.content))) is not None:
             score.values[metric.name] = value
 
 
+def _add_rewards(recipe: Recipe, scores: Scores, rows: Sequence[SampleRow], keep_loss: bool) -> None:
+    """Rewards make a model surer of its own wording, so a higher loss on the references is no reason to refuse it."""
+    rewards = rewards_of(recipe)
+    assert rewards
+    rewards.add_to([(score, rows[score.index].content) for score in scores.rows if score.answer is not None])
+    scores.lower_is_better += [name for name, weight in rewards.weights.items() if weight < 0]
+    if not keep_loss:
+        for values in (scores.metrics, *(score.values for score in scores.rows)):
+            values.pop("loss", None)
+    if any(REWARD in score.values for score in scores.rows):
+        scores.metrics = {REWARD: mean_metrics(scores.rows)[REWARD]} | scores.metrics
+
+
 def for_judge(scores: Scores) -> list[RowScore]:
-    """A copy of each answered row, with the texts that metrics see."""
+    """A copy of each answered row, with the texts that metrics see. Of its values, the judge adds only to a reward."""
     return [
-        row.model_copy(update=dict(zip(("answer", "reference"), final_texts(row), strict=True)) | {"values": {}})
+        row.model_copy(
+            update=dict(zip(("answer", "reference"), final_texts(row), strict=True))
+            | {"values": {name: value for name, value in row.values.items() if name == REWARD}}
+        )
         for row in scores.rows
         if row.answer is not None
     ]

@@ -8,8 +8,8 @@ from typing import Any, Protocol
 
 from ..errors import TuneyardError
 from ..recipes import Recipe
-from ..store.records import Record
-from .metrics import JUDGE, named_metrics
+from ..store.records import FullPrompt, Record, RowScore
+from .metrics import is_judged, named_metrics
 
 GRADES = (1, 2, 3, 4, 5)
 
@@ -90,7 +90,12 @@ Ask = Callable[[Sequence[Question]], Iterable[tuple[int, str]]]  # each question
 
 
 def wants_judge(recipe: Recipe) -> bool:
-    return JUDGE in named_metrics(recipe)
+    return is_judged(recipe, named_metrics(recipe))
+
+
+def case_of(row: RowScore) -> Case:
+    given = row.full_prompt or FullPrompt(prompt=row.prompt or "")
+    return Case(**given.model_dump(), reference=row.reference or "", answer=row.answer or "")
 
 
 def question_about(case: Case, rubric: str, again: bool = False) -> Question:

@@ -8,15 +8,19 @@ from dataclasses import dataclass
 from importlib.util import find_spec
 from typing import Any
 
+from ..data.chat.classes import without_reasoning
 from ..errors import UserError
 from ..recipes import Recipe
 from ..recipes.user_code import import_object
+from ..store.records import RowScore
+from .answers import MALFORMED_CALL, final_messages, final_texts, has_malformed_call
 from .built_in import BUILT_IN, LIBRARIES, TOOL_METRICS
 from .heartbeat import beat
 
 logger = logging.getLogger(__name__)
 
 JUDGE = "judge"
+COLUMNS = "columns"  # the key under which a row's content may keep its file's columns
 _FROM_0_TO_1 = {*BUILT_IN, JUDGE, "macro_f1", "stop_rate", "token_accuracy", "preference_accuracy"}
 # A function gets each of these if it has a parameter of that name.
 _ON_REQUEST = ("row", "parsed_prediction", "parsed_reference")
@@ -32,12 +36,31 @@ class Metric:
     def lower_is_better(self) -> bool:
         return bool(getattr(self.function, "lower_is_better", False))
 
+    @property
+    def needs_reference(self) -> bool:
+        return not self.is_own and self.name in BUILT_IN and self.name != "valid_json"
+
+    def arguments(self, score: RowScore, content: dict[str, Any]) -> tuple[Any, ...]:
+        """What `call` and `score` take for an answered row."""
+        parsed, texts = final_messages(score), final_texts(score)
+        if has_malformed_call(score, content):
+            parsed = parsed[0] | {MALFORMED_CALL: True}, parsed[1]
+        # Users' functions have always been given tool calls as the model writes them.
+        prediction, reference = (
+            without_reasoning(own or "") if self.is_own and "tool_calls" in message else text
+            for own, message, text in zip((score.answer, score.reference), parsed, texts, strict=True)
+        )
+        return prediction, reference, content[COLUMNS] | content if COLUMNS in content else content, *parsed
+
+    def call(self, prediction: str, reference: str, *on_request: dict[str, Any]) -> Any:
+        wanted = inspect.signature(self.function).parameters
+        extras = {name: value for name, value in zip(_ON_REQUEST, on_request, strict=False) if name in wanted}
+        return self.function(prediction, reference, **extras)
+
     def score(self, prediction: str, reference: str, row: dict[str, Any], *parsed: dict[str, Any]) -> float | None:
         """`parsed` are the two texts as chat messages. None leaves the row out of this metric."""
-        wanted = inspect.signature(self.function).parameters
-        extras = {name: value for name, value in zip(_ON_REQUEST, (row, *parsed), strict=False) if name in wanted}
         try:
-            value = self.function(prediction, reference, **extras)
+            value = self.call(prediction, reference, row, *parsed)
             beat()
             if value is None or math.isfinite(value := float(value)):
                 return value
@@ -62,15 +85,27 @@ def named_metrics(recipe: Recipe) -> list[str]:
     return list(dict.fromkeys([*recipe.evaluate.metrics, *of_sets]))
 
 
+def with_parts(recipe: Recipe, names: Sequence[str]) -> list[str]:
+    """These metrics, and those that they are made of."""
+    return list(dict.fromkeys([*names, *(part for name in names for part in recipe.parts_of(name))]))
+
+
+def is_judged(recipe: Recipe, names: Sequence[str]) -> bool:
+    return JUDGE in with_parts(recipe, names)
+
+
 def check_metric_names(recipe: Recipe) -> None:
     """Each metric must be installed. Scores are filed by name, so no two may share one.
 
     This is no part of the recipe's own checks, so that a stored run with such a metric still opens.
     """
-    info, listed = recipe.info, _with_companions(named_metrics(recipe))
+    info, named = recipe.info, _with_companions(named_metrics(recipe))
+    # A part may have the name of its sum, and is then filed under another.
+    listed = [name for name in with_parts(recipe, named) if name in named or not recipe.parts_of(_short(name))]
+    keys = {name: "evaluate.metrics" if name in named else f"{recipe.method}.rewards" for name in listed}
     for name, (module, library, extra) in LIBRARIES.items():
         if name in listed and not find_spec(module):
-            raise UserError(f"evaluate.metrics: {name} needs {library}. Install it: pip install 'tuneyard[{extra}]'")
+            raise UserError(f"{keys[name]}: {name} needs {library}. Install it: pip install 'tuneyard[{extra}]'")
     if recipe.evaluate.judge and JUDGE not in listed:
         raise UserError("evaluate.judge is set, but nothing uses it. Add judge to evaluate.metrics, or remove it.")
     # Those that a method scores without being asked.
@@ -79,13 +114,17 @@ def check_metric_names(recipe: Recipe) -> None:
     taken = dict.fromkeys((*built_in, *(name for name in listed if ":" not in name)), "a built-in metric")
     taken |= {name.removesuffix("loss") + "accuracy": taken[name] for name in built_in if name.endswith("_loss")}
     for reference in (name for name in listed if ":" in name):
-        name = reference.rpartition(":")[2]
+        name = _short(reference)
         if name in taken:
             raise UserError(
-                f'evaluate.metrics: {reference} is called "{name}", and so is {taken[name]}. Rename the function.'
+                f'{keys[reference]}: {reference} is called "{name}", and so is {taken[name]}. Rename the function.'
             )
         taken[name] = reference
     _warn_of_floors_out_of_reach(recipe)
+
+
+def _short(reference: str) -> str:
+    return reference.rpartition(":")[2]
 
 
 def _warn_of_floors_out_of_reach(recipe: Recipe) -> None:
@@ -113,15 +152,17 @@ def answer_metrics(recipe: Recipe, names: Sequence[str]) -> list[Metric]:
     return load_metrics(names, {**BUILT_IN, **own})
 
 
-def load_metrics(names: Sequence[str], built_in: Mapping[str, Callable[..., Any]] = BUILT_IN) -> list[Metric]:
-    """The metrics among `names` that are functions of an answer."""
+def load_metrics(
+    names: Sequence[str], built_in: Mapping[str, Callable[..., Any]] = BUILT_IN, key: str = "evaluate.metrics"
+) -> list[Metric]:
+    """The metrics among `names` that are functions of an answer. `key` is the recipe key that names them."""
     metrics = [Metric(name, built_in[name]) for name in names if name in built_in]
     for reference in (name for name in names if ":" in name):
-        function = import_object(reference, "evaluate.metrics")
+        function = import_object(reference, key)
         try:
             signature = inspect.signature(function)
             signature.bind("", "", **{name: {} for name in _ON_REQUEST if name in signature.parameters})
         except (TypeError, ValueError):
-            raise UserError(f"evaluate.metrics: {reference} must be a function of (prediction, reference).") from None
-        metrics.append(Metric(reference.rpartition(":")[2], function, is_own=True))
+            raise UserError(f"{key}: {reference} must be a function of (prediction, reference).") from None
+        metrics.append(Metric(_short(reference), function, is_own=True))
     return metrics

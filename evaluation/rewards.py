@@ -21,7 +21,6 @@ from .user_calls import TimedOut, call_in_time
 
 _KEY = "grpo.rewards"
 _TRL_ARGUMENTS = {"prompts", "completions", "completion_ids"}
-_WITHOUT_REFERENCE = {"valid_json", "stop_rate", JUDGE}
 _ADVICE = (
     "Checkpoints are kept. If the cause lies outside its code, run again to resume. An edited reward starts a new run, "
     "which train.resume_from_checkpoint can start from this one's last checkpoint."
@@ -56,21 +55,22 @@ class Rewards:
             elif ":" in entry or entry in BUILT_IN:
                 (self._metrics[name],) = load_metrics([entry], key=_KEY)
             if name in self._metrics and self._metrics[name].lower_is_better and self.weights[name] > 0:
-                raise UserError(f"{_KEY}: lower is better for {name}. Give it a negative weight in grpo.reward_weights.")
+                raise UserError(
+                    f"{_KEY}: lower is better for {name}. Give it a negative weight in grpo.reward_weights."
+                )
 
     @property
     def need_references(self) -> bool:
         """Whether a row without one would get no reward at all."""
-        return all(name in self._metrics and self._needs_reference(name) for name in self.weights)
+        return all(name in self._metrics and self._metrics[name].needs_reference for name in self.weights)
 
     def add_to(self, answers: Sequence[Answered], context: Context | None = None) -> None:
         """Put each reward, and their weighted sum, among the answers' values. None leaves a reward out."""
         complete = True
         for name, metric in self._metrics.items():
             for score, content in answers:
-                if score.reference or not self._needs_reference(name):
-                    given = metric.arguments(score, content)
-                    self._keep(name, self._call(name, metric.function, [score], *given[0], **given[1]), score)
+                if score.reference or not metric.needs_reference:
+                    self._keep(name, self._as_a_metric(name, score, content), score)
         for name, function in self._of_trl.items() if answers else ():
             # An endpoint's answers come without their tokens.
             if "completion_ids" in _parameters(function) and any(score.answer_ids is None for score, _ in answers):
@@ -82,9 +82,6 @@ class Rewards:
             parts = [weight * score.values[name] for name, weight in self.weights.items() if name in score.values]
             if parts or JUDGE in self.weights:
                 score.values[REWARD] = math.fsum(parts)
-
-    def _needs_reference(self, name: str) -> bool:
-        return not self._metrics[name].is_own and name not in _WITHOUT_REFERENCE
 
     def _as_trl_does(self, name: str, answers: Sequence[Answered], context: Context) -> list[Any]:
         """TRL passes texts where the file's prompts are texts, and lists of turns where they are lists.
@@ -114,11 +111,12 @@ class Rewards:
             raise self._failure(name, scores, f"it returned {values!r:.60}", " It must return a value for each answer.")
         return list(values)
 
-    def _call(self, name: str, function: Any, scores: list[RowScore], /, *args: Any, **options: Any) -> Any:
+    def _as_a_metric(self, name: str, score: RowScore, content: dict[str, Any]) -> Any:
+        metric = self._metrics[name]
         try:
-            return call_in_time(self._seconds, function, *args, **options)
+            return call_in_time(self._seconds, metric.call, *metric.arguments(score, content))
         except (Exception, SystemExit, TimedOut) as error:
-            raise self._failure(name, scores, self._cause(error)) from error
+            raise self._failure(name, [score], self._cause(error)) from error
 
     def _keep(self, name: str, value: Any, score: RowScore) -> None:
         if value is None:
@@ -139,7 +137,9 @@ class Rewards:
 
     def _failure(self, name: str, scores: list[RowScore], cause: str, hint: str = "") -> UserError:
         which = "the answer" if len(scores) == 1 else f"{len(scores):,} answers, such as"
-        return UserError(f"{_KEY}: {name} failed on {which} {(scores[0].answer or '')[:80]!r} ({cause}).{hint} {_ADVICE}")
+        return UserError(
+            f"{_KEY}: {name} failed on {which} {(scores[0].answer or '')[:80]!r} ({cause}).{hint} {_ADVICE}"
+        )
 
 
 def reward_name(entry: str) -> str:

@@ -5,6 +5,7 @@ from ..store.comparisons import EvalResult
 from ..store.records import RunResult
 from .dpo_flow import dpo_flow
 from .eval_flow import eval_flow
+from .grpo_flow import grpo_flow
 from .mlm_flow import mlm_flow
 from .promote_flow import promote_flow
 from .retrain_flow import retrain_flow
@@ -20,6 +21,7 @@ __all__ = [
     "UserError",
     "dpo_flow",
     "eval_flow",
+    "grpo_flow",
     "mlm_flow",
     "promote_flow",
     "retrain_flow",

@@ -5,10 +5,11 @@ Importing a recipe class here registers its method.
 
 from .base import Recipe
 from .dpo import DPORecipe
+from .grpo import GRPORecipe
 from .loading import load_recipe
 from .mlm import MLMRecipe
 from .sft import SFTRecipe
 from .speech import SpeechRecipe
 from .vlm import VLMRecipe
 
-__all__ = ["DPORecipe", "MLMRecipe", "Recipe", "SFTRecipe", "SpeechRecipe", "VLMRecipe", "load_recipe"]
+__all__ = ["DPORecipe", "GRPORecipe", "MLMRecipe", "Recipe", "SFTRecipe", "SpeechRecipe", "VLMRecipe", "load_recipe"]

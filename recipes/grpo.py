@@ -52,7 +52,9 @@ class GRPOSettings(Settings):
         for name in rewards:
             if ":" not in name and name not in _BUILT_IN_REWARDS:
                 choices = ", ".join((*_BUILT_IN_REWARDS, "module:function for your own"))
-                raise ValueError(f'there is no reward "{name}".{nearest(name, _BUILT_IN_REWARDS)} Choose from {choices}')
+                raise ValueError(
+                    f'there is no reward "{name}".{nearest(name, _BUILT_IN_REWARDS)} Choose from {choices}'
+                )
         return rewards
 
     @field_validator("rewards", "tools")
@@ -128,9 +130,14 @@ class GRPORecipe(Recipe):
     def answer_limit(self) -> int:
         return self.evaluate.max_new_tokens or self.grpo.max_new_tokens
 
+    def parts_of(self, metric: str) -> list[str]:
+        return self.grpo.rewards if metric == REWARD else []
+
     def data_identity(self) -> dict[str, Any]:
         settings = self.grpo
-        return super().data_identity() | {"rollouts": [settings.num_generations, settings.max_new_tokens, self._tools()]}
+        return super().data_identity() | {
+            "rollouts": [settings.num_generations, settings.max_new_tokens, self._tools()]
+        }
 
     def weights_identity(self) -> dict[str, Any]:
         plain = self.grpo.model_dump(exclude={"rewards", "reward_weights", "tools", "timeout"}, exclude_defaults=True)

@@ -75,6 +75,7 @@ def run_identity(recipe: Recipe, start: StartingModel, data: PreparedData) -> Id
         files = sorted(path for path in Path(recipe.train.resume_from_checkpoint).glob("*") if path.is_file())
         hashes = {file.name: remembered_hash(file, recipe) for file in files}
         settings["train"]["resume_from_checkpoint"] = value_hash(hashes)
+    settings |= recipe.weights_identity()
     for section, _, key in (key.partition(".") for key in recipe.other_models()):
         settings.get(section, {}).pop(key, None)
     settings = {key: value for key, value in settings.items() if value != {}}

@@ -84,7 +84,7 @@ def _request(recipe: Recipe, row: SampleRow) -> ChatRequest | None:
     if (question := question_of(row.content)) is None:
         return None
     characters = len(text_of(answer_of(row.content) or {"content": ""}))
-    limit = getattr(recipe.evaluate, "max_new_tokens", None) or max(_ENDPOINT_TOKENS, characters)
+    limit = recipe.answer_limit or max(_ENDPOINT_TOKENS, characters)
     return chat_request(question, row.content, limit)
 
 

@@ -22,7 +22,7 @@ from ..methods.loading import base_model, saved_model
 from ..models.devices import join_processes
 from ..models.generation import new_token_limit
 from ..models.modelfile import find_layout, modelfile
-from ..recipes.chat import GenerationSettings
+from ..recipes import GRPORecipe
 from ..store.exports import Expected, NextToken, Prompt
 from ..store.portable import make_portable, tokenizer_config
 from ..store.records import Progress, Scores
@@ -60,8 +60,7 @@ def run(job: GGUFSourceJob, channel: Channel) -> None:
 
     template = _chat_template(tokenizer)
     prompts = _prompts(template, tokenizer, job, rows) if template else [_plain_prompt(tokenizer)]
-    asked = recipe.evaluate.max_new_tokens if isinstance(recipe.evaluate, GenerationSettings) else None
-    new_tokens = new_token_limit(_answer_lengths(job, tokenizer, rows), asked)
+    new_tokens = new_token_limit(_answer_lengths(job, tokenizer, rows), recipe.answer_limit)
     longest = max(len(prompt.ids) for prompt in prompts) + new_tokens
     # A file that adds BOS gives it to every prompt, also where the chat template writes none.
     adds_bos = bool(tokenizer_config(job.out).get("add_bos_token")) and prompts[0].ids[0] == tokenizer.bos_token_id
@@ -118,10 +117,12 @@ def _prompts(template: ChatTemplate, tokenizer: Any, job: GGUFSourceJob, rows: S
 
     system = [{"role": "system", "content": job.defaults.system}] if job.defaults.system else []
     prompts = [prompt(None, Dialogue(system + turns, job.defaults.tools), len(system + turns)) for turns in _PROBES]
-    for index, row in enumerate(rows):
+    # An engine calls no tools, so its answers could not be compared with ours.
+    calls_tools = isinstance(job.recipe, GRPORecipe) and job.recipe.grpo.tools
+    for index, row in enumerate(() if calls_tools else rows):
         if question := question_of(row.content):
             # Its answers decide whether the prompt has thinking on.
-            messages = row.content.get("messages") or question + row.content["chosen"]
+            messages = row.content.get("messages") or question + row.content.get("chosen", [])
             dialogue = template.dialogue(messages, row.content, row.content.get("rejected", ()))
             with suppress(BadRow):
                 prompts.append(prompt(index, dialogue, len(dialogue.messages) - len(messages) + len(question)))

@@ -67,7 +67,9 @@ class GRPOLoss(GRPOTrainer):
 
     def mean_loss(self, model: Any, inputs: dict[str, Any]) -> torch.Tensor:
         """To TRL, a row's first token is its prompt, and every other token without a label is a tool's output."""
-        self._forward_inputs = {name: value for name, value in inputs.items() if name not in ("advantages", "reference")}
+        self._forward_inputs = {
+            name: value for name, value in inputs.items() if name not in ("advantages", "reference")
+        }
         ids, present, labelled = inputs["input_ids"], inputs["attention_mask"], inputs["labels"][:, 1:] != IGNORED
         theirs = {
             "prompt_ids": ids[:, :1],
@@ -86,6 +88,9 @@ class GRPOLoss(GRPOTrainer):
             for name in logged.keys() - _LOGGED:
                 del logged[name]
         return loss
+
+    def save_between_steps(self) -> None:
+        self._save_checkpoint(self.model_wrapped, None)
 
     def training_step(self, model: Any, inputs: Any, num_items_in_batch: Any) -> torch.Tensor:
         return super(GRPOTrainer, self).training_step(model, inputs, num_items_in_batch)

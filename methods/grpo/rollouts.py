@@ -1,19 +1,22 @@
 """Samples answers to prompts. Where the model calls a tool, it reads the result and goes on."""
 
+import json
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from accelerate.utils import gather_object
 
+from ...data.chat.classes import without_reasoning
 from ...data.chat.messages import Message
 from ...data.chat.template import ChatTemplate
 from ...data.chat.tokens import TokenSequence, decode, length_limit
+from ...evaluation.answers import plain_message
 from ...evaluation.heartbeat import beat
 from ...models.sampling import Sampling, sample, sample_seed
 from ...recipes import GRPORecipe
 from ...store.records import RowScore
-from ..chat.scores import parse_answer, parse_without_reference
+from ..chat.scores import parse_answer
 from .tools import Toolbox
 
 
@@ -58,7 +61,7 @@ class Policy:
                 [one.sequence.ids for one in going],
                 [sample_seed(recipe.seed, *one.place, turn) for one in going],
                 [self._room(one, limit) for one in going],
-                Sampling(temperature=temperature),
+                Sampling(temperature=temperature, penalties=not temperature),
                 self._budget,
                 share_prefixes=recipe.compute.share_prefixes is not False,
                 beat=beat,
@@ -76,9 +79,18 @@ class Policy:
         prompt, text = self._last_turn(rollout)
         values = {"stop_rate": float(not rollout.is_cut_off), "answer_length": float(rollout.sequence.trained_tokens)}
         score = RowScore(index=index, values=values, answer=text, reference=reference)
-        score.answer_ids, score.earlier_turns = rollout.sequence.ids[len(rollout.prompt) :], rollout.turns or None
-        parse = parse_without_reference if reference is None else parse_answer
-        parse(score, self.template, prompt, self.toolbox.added_to(rollout.content))
+        score.answer_ids, score.earlier_turns = (
+            rollout.sequence.ids[len(rollout.prompt) :],
+            _storable(rollout.turns) or None,
+        )
+        if reference is not None:
+            parse_answer(score, self.template, prompt, self.toolbox.added_to(rollout.content))
+            return score
+        score.answer = self.template.without_closing(text)
+        turn = plain_message(self.toolbox.parse(prompt, text, rollout.content))
+        turn["content"] = self.template.without_closing(turn["content"])
+        if "tool_calls" in turn or turn["content"].strip() != without_reasoning(score.answer).strip():
+            score.answer_message = _storable(turn)
         return score
 
     def _room(self, rollout: Rollout, limit: int) -> int:
@@ -103,3 +115,8 @@ class Policy:
         rollout.sequence.ids = rollout.sequence.ids + ids
         rollout.turns += [turn, *results]
         return True
+
+
+def _storable(turns: Any) -> Any:
+    """A call's JSON can spell half a character, which no file can hold."""
+    return json.loads(json.dumps(turns, ensure_ascii=False).encode(errors="replace"))

@@ -29,5 +29,8 @@ def score(scoring: Scoring[GRPORecipe]) -> list[RowScore]:
             scores[row.index].prompt = prompt_text(question_of(row.content) or [])
     with_reference = replace(scoring, rows=[row for row in scoring.rows if row.record["reference"] is not None])
     for loss in loss_scores(with_reference, sharing, sequences_of, scoring.progress):
-        scores[loss.index].values["loss"], scores[loss.index].weights["loss"] = loss.values["loss"], loss.weights["loss"]
+        scores[loss.index].values["loss"], scores[loss.index].weights["loss"] = (
+            loss.values["loss"],
+            loss.weights["loss"],
+        )
     return list(scores.values())

@@ -14,6 +14,7 @@ from trl import GRPOConfig
 
 from ...data.chat.tokens import TokenSequence
 from ...errors import TuneyardError, UserError
+from ...evaluation.metrics import JUDGE
 from ...evaluation.rewards import Context, Rewards
 from ...models.micro_batches import BatchItem, pad_sequences
 from ...models.sharing.forward import share_prefixes
@@ -26,7 +27,7 @@ from ...training.setup import TrainingSetup
 from ...training.trainer import StepTrainer
 from .advantages import advantages, are_equal
 from .encoding import prompt_ids
-from .judging import open_judge
+from .judging import Judge
 from .loss import MEANS_OVER_TOKENS, GRPOLoss, loss_arguments
 from .reference import StartingPolicy
 from .rollouts import Policy, Rollout
@@ -51,11 +52,15 @@ class SharedGRPOTrainer(StepTrainer, GRPOLoss):
     def __init__(self, setup: TrainingSetup[GRPORecipe]) -> None:
         recipe, budget = setup.recipe, setup.memory.micro_batch_tokens
         self.settings, self.rewards = recipe.grpo, Rewards(recipe)
-        if self.rewards.need_references and setup.train_rows.data.column("reference").null_count == len(setup.train_rows):
+        if self.rewards.need_references and setup.train_rows.data.column("reference").null_count == len(
+            setup.train_rows
+        ):
             raise UserError(
                 f"grpo.rewards: {' and '.join(self.rewards.weights)} needs a reference answer, and no row has one. "
                 "Name its column, as in data.columns: {completion: answer}, or choose another reward."
             )
+        # Before TRL seeds each rank, since loading a model seeds them all alike.
+        self.judge = Judge(recipe, budget) if JUDGE in self.rewards.weights else None
         options = trainer_options(setup, GRPOConfig, **loss_arguments(recipe))
         try:
             super().__init__(setup, beta=self.settings.beta, **options)
@@ -64,7 +69,6 @@ class SharedGRPOTrainer(StepTrainer, GRPOLoss):
         with self.accelerator.autocast():
             self.sharing = share_prefixes(self.model, recipe.compute.share_prefixes, None, self.settings.temperature)
         self.policy = Policy(recipe, self.model, setup.processor, budget)
-        self.judge = open_judge(recipe)
         self.starting_policy = StartingPolicy(self.model, self.sharing, budget) if self.settings.beta else None
         self._kept_share = 1.0
 
@@ -143,7 +147,7 @@ class SharedGRPOTrainer(StepTrainer, GRPOLoss):
         logged = defaultdict(list)
         self.rewards.add_to(answers, Context(self.state, lambda name, value: logged[name].append(float(value))))
         if self.judge:
-            self.judge(answers)
+            self.judge.add_to(answers)
         outcomes = []
         for rollout, (score, _) in zip(rollouts, answers, strict=True):
             values = {name: fmean(own) for name, own in logged.items()}
@@ -179,7 +183,7 @@ class SharedGRPOTrainer(StepTrainer, GRPOLoss):
     def _save_finished_steps(self) -> None:
         step = self.state.global_step
         if step and not checkpoint_folder(self.setup.run.checkpoints, step).exists():
-            self.save_checkpoint_now()
+            self.save_between_steps()
 
 
 def _item(outcome: Outcome, weight: float) -> BatchItem:

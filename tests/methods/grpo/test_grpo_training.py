@@ -1,0 +1,285 @@
+import csv
+import json
+from typing import get_args
+
+import pytest
+from datasets import Dataset
+from peft import LoraConfig, PeftModel
+from transformers import AutoModelForCausalLM, AutoTokenizer
+from trl import GRPOConfig, GRPOTrainer
+
+from support.steps import prepare, relative_error, weights_in
+from support.tiny import colour_rows, write_rows
+from tuneyard.errors import Interrupted, UserError
+from tuneyard.methods.grpo import rollouts
+from tuneyard.recipes.grpo import LossType
+from tuneyard.recipes.user_code import import_object
+
+
+def history(prepared):
+    with prepared.run.metrics.open() as file:
+        return [{name: float(value) for name, value in row.items() if value} for row in csv.DictReader(file)]
+
+
+@pytest.fixture
+def sampled(monkeypatch):
+    """For each call of the sampler, the answers by their prompt."""
+    calls, real = [], rollouts.sample
+
+    def recording(model, prompts, *rest, **options):
+        samples = real(model, prompts, *rest, **options)
+        calls.append({})
+        for prompt, one in zip(prompts, samples, strict=True):
+            calls[-1].setdefault(tuple(prompt), []).append(one.tokens)
+        return samples
+
+    monkeypatch.setattr(rollouts, "sample", recording)
+    return calls
+
+
+def replayed_by_stock_trl(ours, sampled, folder, rows, tools=None):
+    """Stock TRL, which is handed our sampled answers in place of its own. Each step has all the rows."""
+    recipe, settings, calls = ours.recipe, ours.recipe.grpo, iter(sampled)
+
+    class Replaying(GRPOTrainer):
+        def _generate_single_turn(self, prompt_ids, *args, **options):
+            answers = {prompt: list(own) for prompt, own in next(calls).items()}
+            return [answers[tuple(ids)].pop(0) for ids in prompt_ids], None, None
+
+    model = AutoModelForCausalLM.from_pretrained(recipe.model.name)
+    if recipe.model.adapter:
+        model = PeftModel.from_pretrained(model, ours.start.adapter.path, is_trainable=True)
+    lora = LoraConfig(r=16, lora_alpha=32, target_modules="all-linear", task_type="CAUSAL_LM")
+    same = "num_generations temperature beta loss_type scale_rewards mask_truncated_completions"
+    config = GRPOConfig(
+        str(folder),
+        per_device_train_batch_size=len(rows) * settings.num_generations,
+        max_completion_length=settings.max_new_tokens,
+        reward_weights=settings.reward_weights or None,
+        max_steps=recipe.train.max_steps,
+        learning_rate=recipe.learning_rate,
+        **{name: getattr(settings, name) for name in same.split()},
+        **{"bf16": False, "use_cpu": True, "activation_checkpointing": False, "save_strategy": "no"},
+        **{"report_to": "none", "logging_steps": 1} | recipe.train.extra,
+    )
+    system = {"role": "system", "content": recipe.data.system_prompt}
+    stock = Replaying(
+        model,
+        [import_object(one, "") for one in settings.rewards],
+        config,
+        Dataset.from_list([{"prompt": [system, {"role": "user", "content": row["prompt"]}]} for row in rows]),
+        processing_class=AutoTokenizer.from_pretrained(ours.data.processor),
+        peft_config=lora if recipe.lora.enabled and not recipe.model.adapter else None,
+        tools=tools,
+    )
+    start = {name: value.clone() for name, value in stock.model.state_dict().items()}
+    stock.train()
+    stock.model.save_pretrained(folder / "end")
+    stock.model.load_state_dict(start)
+    stock.model.save_pretrained(folder / "start")
+    return [entry for entry in stock.state.log_history if "loss" in entry]
+
+
+def assert_same_change(ours, folder):
+    start = weights_in(folder / "start")
+    changes = [
+        {name: end[name] - start[name] for name in start} for end in (ours.weights(), weights_in(folder / "end"))
+    ]
+    assert relative_error(*changes) < 2e-3
+
+
+SOMETIMES = """
+def sometimes(completion_ids, **kwargs):
+    return [len(ids) if ids[0] % 3 else None for ids in completion_ids]
+"""
+VARIATIONS = [
+    *(f"grpo.loss_type={loss} grpo.beta={beta}" for loss in get_args(LossType) for beta in (0, 0.5)),
+    "grpo.temperature=0.7 grpo.scale_rewards=batch grpo.mask_truncated_completions=true",
+    "grpo.loss_type=grpo grpo.scale_rewards=none grpo.mask_truncated_completions=true grpo.beta=0.5",
+    "grpo.loss_type=grpo train.extra.importance_sampling_level=sequence",
+    "grpo.rewards=[own:even_pictures,own:sometimes] grpo.reward_weights=[2,-0.3]",
+    "grpo.rewards=own:sometimes compute.share_prefixes=false",
+    "lora.enabled=false grpo.beta=0.5 grpo.temperature=1.3 train.learning_rate=1e-4",
+]
+
+
+@pytest.mark.parametrize("variation", VARIATIONS)
+def test_the_same_answers_end_at_the_weights_of_stock_trl(variation, grpo_recipe, sampled, tmp_path):
+    rows, common = colour_rows(3), "grpo.rewards=own:even_pictures train.max_steps=3 compute.micro_batch_tokens=70"
+    ours = prepare(grpo_recipe(*common.split(), *variation.split(), rows=rows, code=SOMETIMES))
+    ours.train()
+    theirs = replayed_by_stock_trl(ours, sampled, tmp_path / "stock", rows)
+    assert_same_change(ours, tmp_path / "stock")
+    for name in ("loss", "grad_norm", "reward", "reward_std", "completions/mean_length", "completions/clipped_ratio"):
+        assert [row[name] for row in history(ours)] == pytest.approx([row[name] for row in theirs], rel=2e-3, abs=1e-5)
+
+
+def test_the_kl_term_holds_the_model_to_its_starting_adapter_also_after_a_resume(
+    grpo_recipe, sft_recipe, stopping_llama, sampled, tmp_path
+):
+    sft = prepare(sft_recipe(f"model.name={stopping_llama}", "train.max_steps=2", "name=first", rows=colour_rows(24)))
+    sft.train()
+    rows, settings = colour_rows(3), ["grpo.rewards=own:even_pictures", "grpo.beta=1", "train.max_steps=3"]
+    ours = prepare(grpo_recipe(f"model.adapter={sft.run.folder}", *settings, rows=rows))
+    with pytest.raises(Interrupted):
+        ours.train(stop_after=2)
+    ours.train()
+    replayed_by_stock_trl(ours, sampled, tmp_path / "stock", rows)
+    assert_same_change(ours, tmp_path / "stock")
+    first, *_, last = history(ours)
+    assert (first["kl"], last["kl"] > 1e-4) == (pytest.approx(0, abs=1e-7), True)
+    assert not any(path.is_dir() for path in ours.run.model.iterdir())
+
+
+def test_groups_with_equal_rewards_are_not_computed_and_the_optimizer_still_steps(grpo_recipe, sampled, tmp_path):
+    code = """
+def at_first(completion_ids, trainer_state, **kwargs):
+    return [sum(ids) * (trainer_state.global_step == 0) for ids in completion_ids]
+"""
+    rows = colour_rows(3)
+    ours = prepare(grpo_recipe("grpo.rewards=own:at_first", "train.max_steps=3", rows=rows, code=code))
+    training = ours.train()
+    replayed_by_stock_trl(ours, sampled, tmp_path / "stock", rows)
+    assert_same_change(ours, tmp_path / "stock")
+    first, *later = ([len(prompt) + len(one) for prompt, own in call.items() for one in own] for call in sampled)
+    assert training.tokens == sum(first) + sum(map(min, later))
+    assert training.computed_tokens < training.tokens / 2
+    assert [row["frac_reward_zero_std"] for row in history(ours)] == [0, 1, 1]
+
+
+def test_a_run_stopped_in_its_second_epoch_ends_bit_for_bit_and_two_processes_agree(grpo_recipe, tmp_path):
+    write_rows(tmp_path / "held.jsonl", colour_rows(3, first=50))
+    settings = (
+        "train.num_train_epochs=2 grpo.beta=0.1 train.eval_steps=2 train.keep=last grpo.rewards=own:even_pictures"
+    )
+    settings = [*settings.split(), f"data.validation={tmp_path}/held.jsonl"]
+    rows = colour_rows(7)  # the last step of an epoch has one prompt, so one process has none
+    whole, stopped = (prepare(grpo_recipe(*settings, rows=rows), fresh=True) for _ in range(2))
+    whole.train()
+    with pytest.raises(Interrupted):
+        stopped.train(stop_after=4)
+    assert stopped.train().resumed_from_step == 4
+    assert relative_error(stopped.weights(), whole.weights()) == 0
+    assert history(stopped) == history(whole)
+
+    two = prepare(grpo_recipe(*settings, "compute.processes=2", rows=rows), fresh=True)
+    two.train_in_subprocess()
+    trained = [{name: value for name, value in one.weights().items() if "lora_B" in name} for one in (two, whole)]
+    assert relative_error(*trained) < 2e-3
+    for name in ("reward", "eval_reward", "loss", "kl"):
+        assert [row.get(name) for row in history(two)] == pytest.approx(
+            [row.get(name) for row in history(whole)], abs=1e-4
+        )
+
+
+def test_the_step_with_the_best_validation_reward_is_kept(grpo_recipe, tmp_path):
+    code = """
+def best_at_two(completions, trainer_state, **kwargs):
+    return [-abs(trainer_state.global_step - 2) + len(one) / 1000 for one in completions]
+"""
+    write_rows(tmp_path / "held.jsonl", colour_rows(2, first=50))
+    settings = ["train.max_steps=9", "train.eval_steps=1", "train.early_stopping_patience=2"]
+    ours = prepare(
+        grpo_recipe("grpo.rewards=own:best_at_two", f"data.validation={tmp_path}/held.jsonl", *settings, code=code)
+    )
+    training = ours.train()
+    assert (training.kept_step, training.steps) == (2, 4)
+    assert [round(row["eval_reward"]) for row in history(ours)] == [-1, 0, -1, -2]
+
+
+def test_a_failing_reward_loses_no_step(grpo_recipe, tmp_path):
+    code = f"""
+import os
+def flaky(completion_ids, trainer_state, **kwargs):
+    if trainer_state.global_step == 2 and os.path.exists({str(tmp_path / "down")!r}):
+        raise ConnectionError("the checker is down")
+    return [sum(ids) for ids in completion_ids]
+"""
+    recipe = grpo_recipe("grpo.rewards=own:flaky", "train.max_steps=4", "lora.dropout=0.1", code=code)
+    whole, failing = prepare(recipe), prepare(recipe, fresh=True)
+    whole.train()
+    (tmp_path / "down").touch()
+    for _ in range(2):
+        with pytest.raises(UserError, match=r"grpo.rewards: flaky failed .*the checker is down"):
+            failing.train()
+    (tmp_path / "down").unlink()
+    assert failing.train().resumed_from_step == 2
+    assert relative_error(failing.weights(), whole.weights()) == 0
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("train.extra.num_iterations=2", "train.extra.num_iterations is not supported"),
+        ("train.extra.entropy_coef=0.1", "train.extra.entropy_coef is not supported"),
+        ("train.extra.max_completion_length=9", "grpo.max_new_tokens"),
+        ("grpo.rewards=exact_match", "exact_match needs a reference answer, and no row has one"),
+    ],
+)
+def test_what_would_have_no_effect_is_refused_before_the_first_step(override, message, grpo_recipe):
+    with pytest.raises(UserError, match=message):
+        prepare(grpo_recipe(override, rows=[{"prompt": "Hello"}])).trainer()
+
+
+TOOLS = '''
+def add(a: int, b: int) -> int:
+    """Adds two numbers.
+
+    Args:
+        a: The first.
+        b: The second.
+    """
+    return a + b
+
+
+def reads_results(completions, **kwargs):
+    return [len(turns) + len(turns[-1]["content"]) / 10 for turns in completions]
+'''
+
+
+def test_a_rollout_with_tools_is_trained_as_in_stock_trl_and_scored_and_predicted_with_them(
+    grpo_recipe, sampled, monkeypatch, tmp_path, tuneyard
+):
+    from trl.chat_template_utils import qwen2_5_chat_template
+
+    from support.tiny import make_tokenizer, save_model
+    from tuneyard.models.sampling import Sample
+
+    tokenizer = make_tokenizer(qwen2_5_chat_template, eos_token="<|im_end|>", pad_token="</s>")
+    base = save_model(tmp_path / "base", tokenizer=tokenizer, max_position_embeddings=2048)
+
+    def call(name, **arguments):
+        return f"<tool_call>\n{json.dumps({'name': name, 'arguments': arguments})}\n</tool_call>"
+
+    def scripted(model, prompts, seeds, limits, *rest, **options):
+        """A random model calls no tool. These answers call one twice, a missing one, one wrongly, and none."""
+        firsts, texts = [call("add", a=2, b=3), call("nothing"), call("add", a=1), "Five"], []
+        for number, text in enumerate(map(tokenizer.decode, prompts)):
+            results = text.count("<tool_response>")
+            again = results == 1 and "\n5\n" in text
+            texts.append(call("add", a=5, b=4) if again else f"It is {results}." if results else firsts[number % 4])
+        samples = [Sample(tokenizer.encode(text + "<|im_end|>"), True) for text in texts]
+        sampled.append({})
+        for prompt, one in zip(prompts, samples, strict=True):
+            sampled[-1].setdefault(tuple(prompt), []).append(one.tokens)
+        return samples
+
+    monkeypatch.setattr(rollouts, "sample", scripted)
+    rows = colour_rows(2)
+    write_rows(tmp_path / "held.jsonl", colour_rows(1, first=50))
+    settings = "grpo.tools=own:add grpo.rewards=own:reads_results grpo.max_new_tokens=400 train.max_steps=2"
+    recipe = grpo_recipe(
+        *settings.split(), f"model.name={base}", f"data.test={tmp_path}/held.jsonl", rows=rows, code=TOOLS
+    )
+    ours = prepare(recipe)
+    ours.train()
+    theirs = replayed_by_stock_trl(ours, sampled, tmp_path / "stock", rows, [import_object(recipe.grpo.tools[0], "")])
+    assert_same_change(ours, tmp_path / "stock")
+    for name in ("reward", "completions/mean_length"):
+        assert history(ours)[0][name] == pytest.approx(theirs[0][name])
+    assert (history(ours)[0]["tools/calls"], history(ours)[0]["tools/failures"]) == (1, 0.5)
+
+    (row,) = ours.evaluate()[1].rows
+    assert (row.answer, row.values["reward"]) == ("It is 2.", 5.8)
+    assert [turn["content"] for turn in row.earlier_turns if turn["role"] == "tool"] == ["5", "9"]
+    assert tuneyard("predict", ours.run.folder, "What is it?").out.strip() == "It is 2."
