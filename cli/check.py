@@ -14,6 +14,7 @@ from ..data.sets import SetSource, beside_training, set_warnings
 from ..errors import UserError
 from ..evaluation.judge import wants_judge
 from ..evaluation.metrics import check_metric_names, load_metrics, named_metrics
+from ..evaluation.rewards import rewards_of
 from ..launch.converters import check_architecture, check_programs
 from ..launch.topology import topology_of
 from ..methods import row_format
@@ -58,6 +59,7 @@ def command(arguments: Namespace) -> None:
     ReleaseLine.of(recipe).pulled()
     files = data_files(recipe)
     load_metrics(named_metrics(recipe))
+    rewards_of(recipe)
     if wants_judge(recipe):
         from ..tasks.judge import check_judge
 
