@@ -47,6 +47,13 @@ deployments:
       - tuneyard.deployments.steps.read_recipe: {id: file, file: examples/dpo/replies.yaml}
 
   - <<: *recipe
+    name: subjects
+    entrypoint: tuneyard.flows.grpo_flow
+    tags: [tuneyard, grpo, subjects]
+    build:
+      - tuneyard.deployments.steps.read_recipe: {id: file, file: examples/grpo/subjects.yaml}
+
+  - <<: *recipe
     name: vectorizer
     entrypoint: tuneyard.flows.vlm_flow
     tags: [tuneyard, vlm, vectorizer]

@@ -4,14 +4,14 @@ from collections import Counter
 from collections.abc import Sequence
 
 from ..data.chat.classes import answer_class, answer_of, find_classes, known_classes, row_class
-from ..recipes import Recipe
+from ..recipes import GRPORecipe, Recipe
 from ..recipes.grpo import REWARD
 from ..store.records import CLASS, Classes, RowScore, Scores
 from ..store.samples import SampleRow
 from .answers import answered_row, final_messages, final_texts, full_prompt, has_malformed_call
 from .built_in import TOOL_METRICS, has_unread_call
-from .metrics import Metric, answer_metrics, is_judged, with_parts
-from .rewards import rewards_of
+from .metrics import JUDGE, Metric, answer_metrics, with_parts
+from .rewards import Rewards
 from .scoring import mean_metrics
 from .whole_metrics import WHOLE_METRICS, is_classified
 
@@ -52,7 +52,7 @@ def apply_metrics(
     for score in scores.rows:
         _add_slices(score, rows[score.index], classes, can_read)
         add_metrics(score, metrics, rows[score.index])
-        if is_judged(recipe, names) and score.answer is not None:
+        if JUDGE in names and score.answer is not None:
             score.full_prompt = full_prompt(rows[score.index].content)
     if REWARD in names:
         _add_rewards(recipe, scores, rows, keep_loss="loss" in names)
@@ -97,11 +97,11 @@ def add_metrics(score: RowScore, metrics: Sequence[Metric], row: SampleRow) -> N
 
 def _add_rewards(recipe: Recipe, scores: Scores, rows: Sequence[SampleRow], keep_loss: bool) -> None:
     """Rewards make a model surer of its own wording, so a higher loss on the references is no reason to refuse it."""
-    rewards = rewards_of(recipe)
-    assert rewards
+    assert isinstance(recipe, GRPORecipe)
+    rewards = Rewards(recipe)
     rewards.add_to([(score, rows[score.index].content) for score in scores.rows if score.answer is not None])
     scores.lower_is_better += [name for name, weight in rewards.weights.items() if weight < 0]
-    if not keep_loss:
+    if not (keep_loss or recipe.gates_on_loss):
         for values in (scores.metrics, *(score.values for score in scores.rows)):
             values.pop("loss", None)
     if any(REWARD in score.values for score in scores.rows):

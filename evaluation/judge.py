@@ -9,7 +9,7 @@ from typing import Any, Protocol
 from ..errors import TuneyardError
 from ..recipes import Recipe
 from ..store.records import FullPrompt, Record, RowScore
-from .metrics import is_judged, named_metrics
+from .metrics import JUDGE, named_metrics
 
 GRADES = (1, 2, 3, 4, 5)
 
@@ -90,7 +90,7 @@ Ask = Callable[[Sequence[Question]], Iterable[tuple[int, str]]]  # each question
 
 
 def wants_judge(recipe: Recipe) -> bool:
-    return is_judged(recipe, named_metrics(recipe))
+    return JUDGE in named_metrics(recipe)
 
 
 def case_of(row: RowScore) -> Case:

@@ -76,7 +76,9 @@ class Metric:
 def set_metrics(recipe: Recipe, name: str) -> list[str]:
     """What a set has in place of `evaluate.metrics`: its metric, unless that is scored anyway."""
     settings = recipe.evaluate.sets[name]
-    return [] if settings.task or settings.metric in recipe.info.metrics else [settings.metric or "loss"]
+    if settings.task or settings.metric in recipe.info.metrics:
+        return []
+    return [settings.metric or "loss", *(part for part in recipe.parts_of(settings.metric) if part == JUDGE)]
 
 
 def named_metrics(recipe: Recipe) -> list[str]:
@@ -88,10 +90,6 @@ def named_metrics(recipe: Recipe) -> list[str]:
 def with_parts(recipe: Recipe, names: Sequence[str]) -> list[str]:
     """These metrics, and those that they are made of."""
     return list(dict.fromkeys([*names, *(part for name in names for part in recipe.parts_of(name))]))
-
-
-def is_judged(recipe: Recipe, names: Sequence[str]) -> bool:
-    return JUDGE in with_parts(recipe, names)
 
 
 def check_metric_names(recipe: Recipe) -> None:

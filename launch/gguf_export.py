@@ -10,7 +10,7 @@ from ..errors import TransientError, TuneyardError
 from ..evaluation.answers import answered_row, final_messages
 from ..evaluation.export_checks import conversion_check, engine_result, metric_checks, token_check, weak_evidence
 from ..evaluation.grading import for_judge, needs_own_process, with_grades
-from ..evaluation.metrics import is_judged
+from ..evaluation.metrics import JUDGE
 from ..recipes import Recipe
 from ..store.exports import Expected, GGUFExport, GGUFFolder, Prompt
 from ..store.files import file_sizes, move_into_place, scratch_folder
@@ -150,7 +150,7 @@ def _with_metrics(conversion: Conversion, answers: Sequence[Scores], scratch: Pa
     job = ExportMetricsJob(recipe=recipe, data=conversion.data, files=files)
     conversion.run_job(job) if needs_own_process(recipe) else export_metrics.run(job)
     scored = [Scores.read(file) for file in files]
-    if conversion.judge is None or not is_judged(recipe, recipe.evaluate.metrics):
+    if conversion.judge is None or JUDGE not in recipe.evaluate.metrics:
         return scored
     graded = [for_judge(scores) for scores in scored]
     conversion.judge(recipe, [row for rows in graded for row in rows])

@@ -130,6 +130,10 @@ class GRPORecipe(Recipe):
     def answer_limit(self) -> int:
         return self.evaluate.max_new_tokens or self.grpo.max_new_tokens
 
+    @property
+    def gates_on_loss(self) -> bool:
+        return "loss" in (self.gate.metric, *self.gate.floors)
+
     def parts_of(self, metric: str) -> list[str]:
         return self.grpo.rewards if metric == REWARD else []
 
@@ -144,7 +148,8 @@ class GRPORecipe(Recipe):
         return {"grpo": plain | {"rewards": self._rewards(), "tools": self._tools()}}
 
     def scoring_identity(self) -> dict[str, Any]:
-        return super().scoring_identity() | {"grpo": [self._rewards(), self._tools(), self.answer_limit]}
+        ours = [self._rewards(), self._tools(), self.answer_limit, self.gates_on_loss]
+        return super().scoring_identity() | {"grpo": ours}
 
     def _rewards(self) -> list[Any]:
         judge = self.evaluate.judge and self.evaluate.judge.model_dump(exclude={"key_block"}, exclude_defaults=True)
@@ -155,7 +160,7 @@ class GRPORecipe(Recipe):
         return list(map(deep_code_identity, self.grpo.tools))
 
     @model_validator(mode="after")
-    def _loss_is_scored_if_needed(self) -> Self:
-        if "loss" in (self.gate.metric, *self.gate.floors) and "loss" not in self.evaluate.metrics:
-            raise ValueError('gate: "loss" is not scored. Add it to evaluate.metrics')
+    def _judge_grades_the_test_rows(self) -> Self:
+        if "judge" in self.grpo.rewards and "judge" not in self.evaluate.metrics:
+            self.evaluate.metrics = [*self.evaluate.metrics, "judge"]
         return self

@@ -9,7 +9,7 @@ from prefect.artifacts import create_markdown_artifact
 
 from ..errors import TransientError
 from ..evaluation.grading import for_judge, needs_own_process, with_grades
-from ..evaluation.metrics import is_judged
+from ..evaluation.metrics import JUDGE
 from ..evaluation.side_by_side import differences, leading_metric, rows_result, tokenizer_warnings
 from ..launch.commands import plain_command
 from ..models.references import LocalModel
@@ -74,10 +74,7 @@ def _scored(recipe: Recipe, entrants: Sequence[Entrant], parts: Sequence[Part]) 
         score_answers(job)
     scores = [{entrant.name: _stored(recipe, entrant, part) for entrant in entrants} for part in parts]
     cells = [
-        (models, name)
-        for part, models in zip(parts, scores, strict=True)
-        if is_judged(recipe, part.metrics)
-        for name in models
+        (models, name) for part, models in zip(parts, scores, strict=True) if JUDGE in part.metrics for name in models
     ]
     graded = [for_judge(models[name]) for models, name in cells]
     apply_judge(recipe, [row for rows in graded for row in rows])

@@ -3,7 +3,7 @@
 import logging
 
 from ..evaluation.grading import for_judge, needs_own_process, with_grades
-from ..evaluation.metrics import is_judged, set_metrics
+from ..evaluation.metrics import JUDGE, set_metrics
 from ..evaluation.plan import RowsPlan, ScoringPlan
 from ..evaluation.scoring import Answers
 from ..launch.commands import plain_command, scoring_command
@@ -64,7 +64,7 @@ def _plan_rows(recipe: Recipe, data: PreparedData, rows: PreparedRows, set_name:
         answers=answers,
         rows_key=rows_key(recipe, rows),
         metrics_key=key,
-        judge_key=value_hash(key, judge_identity(recipe)) if is_judged(recipe, metrics) else None,
+        judge_key=value_hash(key, judge_identity(recipe)) if JUDGE in metrics else None,
         comparable_key=comparable_key(recipe, rows, metrics),
     )
 

@@ -31,7 +31,6 @@ class Rollout:
     turns: list[Message] = field(default_factory=list)  # the calls and results before its last turn
     stopped: bool = False  # its last turn ends with a stop token
     out_of_room: bool = False  # that turn is a call whose results did not fit
-    log_probability: float = 0.0
     calls: int = 0
     failed_calls: int = 0
 
@@ -71,7 +70,6 @@ class Policy:
                 one.sequence.ids = one.sequence.ids + list(new.tokens)
                 one.sequence.spans.append((start, len(one.sequence.ids)))
                 one.stopped = new.stopped
-                one.log_probability += getattr(new, "log_probability", 0.0)
             going, turn = [one for one in going if recipe.grpo.tools and self._call_tools(one, limit)], turn + 1
 
     def as_score(self, index: int, rollout: Rollout, reference: str | None) -> RowScore:

@@ -110,7 +110,7 @@ class SharedGRPOTrainer(StepTrainer, GRPOLoss):
         return self.mean_loss(model, inputs) * self._kept_share
 
     def evaluate(self, *args: Any, **options: Any) -> dict[str, float]:
-        """The reward of one greedy answer to each prompt. Its negative stands for the loss, which picks the best step."""
+        """The reward of a greedy answer to each prompt. Its negative stands for the loss, which picks the best step."""
         self.model_wrapped.eval()
         if callable(getattr(self.optimizer, "eval", None)):
             self.optimizer.eval()

@@ -171,6 +171,7 @@ def each(observe, value, *given):
 WANDB = ("wandb.project=colours",)
 OWN_CLASSES = {"sft": "OwnLlama", "dpo": "OwnLlama", "mlm": "OwnBert", "vlm": "OwnSmol", "speech": "OwnDuplex"}
 SFT_TRAINING, DPO_TRAINING = "methods/sft/test_sft_training.py", "methods/dpo/test_dpo_training.py"
+GRPO_TRAINING = "methods/grpo/test_grpo_training.py"
 GATE = "evaluation/test_gate.py::test_each_setting_of_the_gate_moves_the_verdict"
 HUB = "flows/test_pipeline.py::test_a_hub_model_is_published_in_one_commit_that_names_its_base_and_no_path"
 HERE = "recipes/test_settings_matter.py"
@@ -235,6 +236,21 @@ PROOFS = {
     "dpo.loss_type": Case(weights, "ipo"),
     "dpo.label_smoothing": Case(weights, 0.3),
     "dpo.reference": f"{DPO_TRAINING}::test_a_named_reference_and_label_smoothing_give_the_loss_of_the_paper",
+    **dict.fromkeys(
+        [f"grpo.{key}" for key in ("temperature", "beta", "loss_type", "scale_rewards", "mask_truncated_completions")],
+        f"{GRPO_TRAINING}::test_the_same_answers_end_at_the_weights_of_stock_trl",
+    ),
+    **dict.fromkeys(
+        ["grpo.rewards", "grpo.reward_weights"],
+        "methods/grpo/test_grpo_rewards.py::test_rewards_of_every_kind_add_up_by_their_weights",
+    ),
+    "grpo.num_generations": Case(weights, 3),
+    "grpo.max_new_tokens": Case(weights, 2),
+    "grpo.tools": f"{GRPO_TRAINING}::test_a_rollout_with_tools_is_trained_as_in_stock_trl_and_keeps_them_afterwards",
+    "grpo.timeout": "methods/grpo/test_grpo_rewards.py::test_a_broken_reward_is_named",
+    "grpo model.class": Case(model, f"{__name__}:OwnLlama"),
+    "grpo data.max_length": "methods/grpo/test_grpo_rows.py::"
+    "test_the_model_is_asked_all_but_the_last_answer_and_a_prompt_without_room_is_dropped",
     "train.batch_size": Case(weights, 2),
     "train.shuffle_by": Case(weights, "group"),
     "train.num_train_epochs": Case(weights, 0.5, ("train.max_steps=null", "train.num_train_epochs=0.01")),
@@ -335,6 +351,7 @@ def folder(tmp_path_factory):
     data = {
         "sft": colours,
         "dpo": [{"prompt": row["prompt"], "chosen": row["completion"], "rejected": "No."} for row in colours],
+        "grpo": colours,
         "mlm": [{"text": row["prompt"]} for row in colours],
         "vlm": tiny_vlm.picture_rows(root / "vlm", 12),
         "speech": [speech.prepared_row(root / "speech", number, frames=10) for number in range(12)],
@@ -350,6 +367,8 @@ def folder(tmp_path_factory):
             "evaluate": {"max_rows": 3} | ({"max_new_tokens": 3} if method in CHAT else {}),
         }
         values["data"] |= {"speech": {"codec": None, "codebook_size": 16}, "vlm": {"max_pixels": 96**2}}.get(method, {})
+        if method == "grpo":
+            values["grpo"] = {"rewards": "chrf", "num_generations": 2, "max_new_tokens": 4}
         (own / "recipe.yaml").write_text(yaml.safe_dump(values))
         tiny.write_rows(own / "rows.jsonl", data[method])
         other = transformers.AutoTokenizer.from_pretrained(values["model"]["name"])

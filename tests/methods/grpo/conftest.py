@@ -12,7 +12,8 @@ def letters(prediction, reference):
 def even_pictures(prompts, completions, **kwargs):
     """Equal within the groups of odd pictures."""
     texts = [one if isinstance(one, str) else one[-1]["content"] for one in prompts]
-    return [0.1 if int(text.split()[2][:-1]) % 2 else sum(ids) % 5 for text, ids in zip(texts, kwargs["completion_ids"])]
+    are_odd = [int(text.split()[2][:-1]) % 2 for text in texts]
+    return [0.1 if is_odd else sum(ids) % 5 for is_odd, ids in zip(are_odd, kwargs["completion_ids"])]
 '''
 
 

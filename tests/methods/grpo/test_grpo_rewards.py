@@ -122,7 +122,6 @@ def test_a_run_is_named_by_the_code_of_its_rewards_wherever_that_lies(grpo_recip
         ("grpo.reward_weights=[1,2]", "one weight for each"),
         ("grpo.reward_weights=0", "nothing would be learned"),
         ("grpo.num_generations=1", "grpo.num_generations"),
-        ("gate.metric=loss", "Add it to evaluate.metrics"),
     ],
 )
 def test_a_mistake_in_the_recipe_is_named(override, message, grpo_recipe):

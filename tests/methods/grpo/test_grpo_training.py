@@ -221,6 +221,16 @@ def test_what_would_have_no_effect_is_refused_before_the_first_step(override, me
         prepare(grpo_recipe(override, rows=[{"prompt": "Hello"}])).trainer()
 
 
+def test_trls_loss_asks_no_other_rank(grpo_recipe, monkeypatch):
+    trainer = prepare(grpo_recipe()).trainer()
+    trainer.current_gradient_accumulation_steps = 1
+    batch, accelerator = next(trainer.micro_batches(list(trainer.train_dataset))), trainer.accelerator
+    for name in ("gather", "gather_for_metrics", "reduce"):
+        monkeypatch.setattr(accelerator, name, lambda *_, **__: pytest.fail("It waited for the other ranks."))
+    assert trainer.micro_batch_loss(trainer.model, batch.inputs).requires_grad
+    assert trainer.accelerator is accelerator
+
+
 TOOLS = '''
 def add(a: int, b: int) -> int:
     """Adds two numbers.
@@ -237,7 +247,7 @@ def reads_results(completions, **kwargs):
 '''
 
 
-def test_a_rollout_with_tools_is_trained_as_in_stock_trl_and_scored_and_predicted_with_them(
+def test_a_rollout_with_tools_is_trained_as_in_stock_trl_and_keeps_them_afterwards(
     grpo_recipe, sampled, monkeypatch, tmp_path, tuneyard
 ):
     from trl.chat_template_utils import qwen2_5_chat_template
