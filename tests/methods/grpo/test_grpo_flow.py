@@ -68,7 +68,9 @@ def test_a_local_judge_rewards_training(grpo_recipe, tiny_llama, monkeypatch):
     from tuneyard.models.generation import Answer
 
     # A random model gives no grade.
-    monkeypatch.setattr(local_judge, "generate", lambda model, _, prompts, *rest: [Answer(" 4}", True, 2)] * len(prompts))
+    monkeypatch.setattr(
+        local_judge, "generate", lambda model, _, prompts, *rest: [Answer(" 4}", True, 2)] * len(prompts)
+    )
     monkeypatch.setattr(local_judge, "token_ids", lambda tokenizer, text: [1])
     judge = f"evaluate.judge={{model: {tiny_llama}, rubric: Kind.}}"
     ours = prepare(grpo_recipe("grpo.rewards=judge", judge, "train.max_steps=1"))

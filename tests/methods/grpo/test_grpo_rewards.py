@@ -3,12 +3,12 @@ import time
 
 import pytest
 
+from tuneyard.data.columns import Columns
 from tuneyard.errors import UserError
 from tuneyard.evaluation.grading import apply_metrics
 from tuneyard.evaluation.metrics import check_metric_names
 from tuneyard.evaluation.rewards import Rewards
 from tuneyard.methods import row_format
-from tuneyard.data.columns import Columns
 from tuneyard.store.records import RowScore, Scores
 from tuneyard.store.samples import SampleRow
 
@@ -33,7 +33,9 @@ def level(prediction, reference, row):
 async def reward(completions, answer, completion_ids, log_metric, **kwargs):
     return [len(one) + int(right) + len(ids) for one, right, ids in zip(completions, answer, completion_ids)]
 """
-    recipe = grpo_recipe("grpo.rewards=[exact_match,own:level,own:reward]", "grpo.reward_weights=[10,-1,0.5]", code=code)
+    recipe = grpo_recipe(
+        "grpo.rewards=[exact_match,own:level,own:reward]", "grpo.reward_weights=[10,-1,0.5]", code=code
+    )
     check_metric_names(recipe)
     assert rewarded(recipe, "4", "") == [
         {"exact_match": 1, "level": 3, "own_reward": 7, "reward": 10 - 3 + 3.5},

@@ -74,7 +74,9 @@ def test_a_row_without_a_prompt_or_a_named_column_is_bad(row, mapping, reason):
 
 def test_the_model_is_asked_all_but_the_last_answer_and_a_prompt_without_room_is_dropped(grpo_recipe):
     rows = [{"messages": [ASKED, ANSWERED, ASKED, ANSWERED]}, {"prompt": "Hello " * 99}, {"prompt": "Hello"}]
-    prepared = prepare(grpo_recipe("data.max_length=60", "data.system_prompt=null", "grpo.max_new_tokens=40", rows=rows))
+    prepared = prepare(
+        grpo_recipe("data.max_length=60", "data.system_prompt=null", "grpo.max_new_tokens=40", rows=rows)
+    )
     method, summary = encoding("grpo"), prepared.data.summary
     encoder = method.encoder(prepared.recipe, method.load_processor(prepared.data.processor, prepared.recipe))
     question, opening = "<|im_start|>user\n2 + 2?<|im_end|>\n", "<|im_start|>assistant\n"
