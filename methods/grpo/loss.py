@@ -22,7 +22,7 @@ _OPEN_TO_EXTRA = (
     *("importance_sampling_level", "use_bias_correction_kl", "router_aux_loss_coef", "disable_dropout"),
     *("epsilon", "epsilon_high", "delta", "sapo_", "vespo_"),
 )
-_LOGGED = ("kl", "entropy", "aux_loss")
+_LOGGED = ("kl", "aux_loss")
 
 
 def loss_arguments(recipe: GRPORecipe) -> dict[str, Any]:

@@ -11,7 +11,9 @@ from numpy.typing import NDArray
 
 from ...data.chat.tokens import TokenSequence
 from ...evaluation.heartbeat import beat
+from ...models.lockstep import lockstep
 from ...models.micro_batches import BatchItem, cut, pad_sequences
+from ...models.sharding import local_part, reshard
 from ...models.sharing.forward import LAYOUT, Sharing
 
 
@@ -27,7 +29,7 @@ class StartingPolicy:
         """For each token of a sequence after the first; 0 outside its spans."""
         items = [BatchItem([np.array(one.ids, dtype=np.int64)], 1, index) for index, one in enumerate(sequences)]
         found = {}
-        with self._in_place():
+        with self._in_place(), lockstep(self._model):
             for batch in cut(items, self._budget, self._sharing.covers):
                 inputs = pad_sequences([sequences[item.payload] for item in batch], 0)
                 layout = {LAYOUT: self._sharing.lay_out(inputs)}
@@ -55,4 +57,5 @@ class StartingPolicy:
             self._aside[index] = current
 
     def _trainable(self) -> list[torch.Tensor]:
-        return [weights.detach() for weights in self._model.parameters() if weights.requires_grad]
+        reshard(self._model)
+        return [local_part(weights).detach() for weights in self._model.parameters() if weights.requires_grad]

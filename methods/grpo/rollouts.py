@@ -5,15 +5,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from accelerate.utils import gather_object
-
 from ...data.chat.classes import without_reasoning
 from ...data.chat.messages import Message
 from ...data.chat.template import ChatTemplate
 from ...data.chat.tokens import TokenSequence, decode, length_limit
 from ...evaluation.answers import plain_message
 from ...evaluation.heartbeat import beat
-from ...models.sampling import Sampling, sample, sample_seed
+from ...models.sampling import Sampling, sample_seed
+from ...models.sampling.sampler import answer_requests
+from ...models.sampling.settings import Request
 from ...recipes import GRPORecipe
 from ...store.records import RowScore
 from ..chat.scores import parse_answer
@@ -31,6 +31,7 @@ class Rollout:
     turns: list[Message] = field(default_factory=list)  # the calls and results before its last turn
     stopped: bool = False  # its last turn ends with a stop token
     out_of_room: bool = False  # that turn is a call whose results did not fit
+    log_probability: float = 0.0  # of what the model wrote, if that was sampled
     calls: int = 0
     failed_calls: int = 0
 
@@ -51,25 +52,22 @@ class Policy:
         self.toolbox = Toolbox(recipe.grpo, self.template, tokenizer)
         self.max_length = length_limit(tokenizer, recipe.data.max_length)
 
-    def answer(self, rollouts: Sequence[Rollout], limit: int, temperature: float = 0, in_step: bool = False) -> None:
-        """Fills them in. `limit` counts a rollout's tool output too. With `in_step`, all ranks take as many turns."""
+    def answer(self, rollouts: Sequence[Rollout], limit: int, temperature: float = 0) -> None:
+        """Fills them in. `limit` counts the tools' output too. The caller keeps a sharded model in lockstep."""
         recipe, going, turn = self._recipe, list(rollouts), 0
-        while any(gather_object([bool(going)])) if in_step else going:
-            samples = sample(
-                self._model,
-                [one.sequence.ids for one in going],
-                [sample_seed(recipe.seed, *one.place, turn) for one in going],
-                [self._room(one, limit) for one in going],
-                Sampling(temperature=temperature, penalties=not temperature),
-                self._budget,
-                share_prefixes=recipe.compute.share_prefixes is not False,
-                beat=beat,
-            )
+        # A greedy answer is the one that a server would give.
+        sampling, shares = Sampling(temperature, penalties=not temperature), recipe.compute.share_prefixes is not False
+        while going:
+            requests = [
+                Request(one.sequence.ids, sample_seed(recipe.seed, *one.place, turn), self._room(one, limit))
+                for one in going
+            ]
+            samples = answer_requests(self._model, requests, sampling, self._budget, shares, beat)
             for one, new in zip(going, samples, strict=True):
                 start = len(one.sequence.ids)
                 one.sequence.ids = one.sequence.ids + list(new.tokens)
                 one.sequence.spans.append((start, len(one.sequence.ids)))
-                one.stopped = new.stopped
+                one.stopped, one.log_probability = new.stopped, one.log_probability + new.log_probability
             going, turn = [one for one in going if recipe.grpo.tools and self._call_tools(one, limit)], turn + 1
 
     def as_score(self, index: int, rollout: Rollout, reference: str | None) -> RowScore:

@@ -16,6 +16,7 @@ from ...data.chat.tokens import TokenSequence
 from ...errors import TuneyardError, UserError
 from ...evaluation.metrics import JUDGE
 from ...evaluation.rewards import Context, Rewards
+from ...models.lockstep import lockstep
 from ...models.micro_batches import BatchItem, pad_sequences
 from ...models.sharing.forward import share_prefixes
 from ...recipes import GRPORecipe
@@ -42,6 +43,7 @@ class Outcome:
     sequence: TokenSequence
     values: dict[str, float]  # the rewards, and what else is logged as a mean over answers
     is_cut_off: bool
+    log_probability: float
     reference: Any = None  # the starting policy's log-probabilities
     advantage: float = 0.0
 
@@ -129,7 +131,8 @@ class SharedGRPOTrainer(StepTrainer, GRPOLoss):
             prompt, content = prompt_ids(rows[row]), json.loads(rows[row]["content"])
             rollouts += [Rollout(prompt, content, (self.state.global_step, row, number)) for number in range(size)]
             references += [rows[row]["reference"]] * size
-        self.policy.answer(rollouts, limit, temperature, in_step=self.is_fsdp_enabled)
+        with lockstep(self.model):
+            self.policy.answer(rollouts, limit, temperature)
         outcomes = _on_every_rank(lambda: self._rewarded(rollouts, references))
         if self.starting_policy and temperature:
             with self.accelerator.autocast():
@@ -157,12 +160,14 @@ class SharedGRPOTrainer(StepTrainer, GRPOLoss):
             values["completions/clipped_ratio"] = rollout.is_cut_off
             if self.settings.tools:
                 values |= {"tools/calls": rollout.calls, "tools/failures": rollout.failed_calls}
-            outcomes.append(Outcome(rollout.sequence, values, rollout.is_cut_off))
+            outcomes.append(Outcome(rollout.sequence, values, rollout.is_cut_off, rollout.log_probability))
         return outcomes
 
     def _step_metrics(self, outcomes: list[Outcome], rewards: Any) -> dict[str, float]:
-        known = rewards[~np.isnan(rewards)]
+        """The entropy is estimated from the sampled tokens, since not every answer is run again."""
+        known, tokens = rewards[~np.isnan(rewards)], sum(one.sequence.trained_tokens for one in outcomes)
         return _means([one.values for one in outcomes]) | {
+            "entropy": -sum(one.log_probability for one in outcomes) / tokens,
             "reward_std": float(known.std(ddof=1)) if len(known) > 1 else 0.0,
             "frac_reward_zero_std": float(are_equal(rewards).mean()),
         }
@@ -181,9 +186,12 @@ class SharedGRPOTrainer(StepTrainer, GRPOLoss):
         return items or [_item(min(outcomes, key=lambda one: len(one.sequence.ids)), 1)]
 
     def _save_finished_steps(self) -> None:
+        self.finish_saving()
         step = self.state.global_step
-        if step and not checkpoint_folder(self.setup.run.checkpoints, step).exists():
+        # A rank on another machine does not see the checkpoints.
+        if step and not any(gather_object([checkpoint_folder(self.setup.run.checkpoints, step).exists()])):
             self.save_between_steps()
+        self.finish_saving()
 
 
 def _item(outcome: Outcome, weight: float) -> BatchItem:

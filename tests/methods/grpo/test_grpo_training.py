@@ -8,6 +8,7 @@ from peft import LoraConfig, PeftModel
 from transformers import AutoModelForCausalLM, AutoTokenizer
 from trl import GRPOConfig, GRPOTrainer
 
+from support.ranks import run_on_ranks
 from support.steps import prepare, relative_error, weights_in
 from support.tiny import colour_rows, write_rows
 from tuneyard.errors import Interrupted, UserError
@@ -21,19 +22,28 @@ def history(prepared):
         return [{name: float(value) for name, value in row.items() if value} for row in csv.DictReader(file)]
 
 
+def record(calls, requests, samples):
+    calls.append({})
+    for request, one in zip(requests, samples, strict=True):
+        calls[-1].setdefault(tuple(request.prompt), []).append(one.tokens)
+    return samples
+
+
+@pytest.fixture(autouse=True)
+def _no_collection(monkeypatch):
+    """The Trainer collects garbage as it starts, which would take most of this file's time."""
+    monkeypatch.setattr("gc.collect", lambda *generation: 0)
+
+
 @pytest.fixture
 def sampled(monkeypatch):
     """For each call of the sampler, the answers by their prompt."""
-    calls, real = [], rollouts.sample
+    calls, real = [], rollouts.answer_requests
 
-    def recording(model, prompts, *rest, **options):
-        samples = real(model, prompts, *rest, **options)
-        calls.append({})
-        for prompt, one in zip(prompts, samples, strict=True):
-            calls[-1].setdefault(tuple(prompt), []).append(one.tokens)
-        return samples
+    def recording(model, requests, *rest):
+        return record(calls, requests, real(model, requests, *rest))
 
-    monkeypatch.setattr(rollouts, "sample", recording)
+    monkeypatch.setattr(rollouts, "answer_requests", recording)
     return calls
 
 
@@ -112,6 +122,7 @@ def test_the_same_answers_end_at_the_weights_of_stock_trl(variation, grpo_recipe
     assert_same_change(ours, tmp_path / "stock")
     for name in ("loss", "grad_norm", "reward", "reward_std", "completions/mean_length", "completions/clipped_ratio"):
         assert [row[name] for row in history(ours)] == pytest.approx([row[name] for row in theirs], rel=2e-3, abs=1e-5)
+    assert history(ours)[0]["entropy"] == pytest.approx(theirs[0]["entropy"], rel=0.1)
 
 
 def test_the_kl_term_holds_the_model_to_its_starting_adapter_also_after_a_resume(
@@ -162,14 +173,21 @@ def test_a_run_stopped_in_its_second_epoch_ends_bit_for_bit_and_two_processes_ag
     assert relative_error(stopped.weights(), whole.weights()) == 0
     assert history(stopped) == history(whole)
 
-    two = prepare(grpo_recipe(*settings, "compute.processes=2", rows=rows), fresh=True)
-    two.train_in_subprocess()
-    trained = [{name: value for name, value in one.weights().items() if "lora_B" in name} for one in (two, whole)]
-    assert relative_error(*trained) < 2e-3
-    for name in ("reward", "eval_reward", "loss", "kl"):
-        assert [row.get(name) for row in history(two)] == pytest.approx(
-            [row.get(name) for row in history(whole)], abs=1e-4
-        )
+    full = [*settings, "lora.enabled=false", "train.optim=sgd", "train.learning_rate=0.05"]
+    whole_full = prepare(grpo_recipe(*full, rows=rows), fresh=True)
+    whole_full.train()
+    cases = {"lora": (whole, settings), "full": (whole_full, full)}
+    for strategy, names in (("ddp", ["lora"]), ("fsdp", ["lora", "full"])):
+        compute = ["compute.processes=2", f"compute.strategy={strategy}"]
+        runs = {name: prepare(grpo_recipe(*cases[name][1], *compute, rows=rows), fresh=True) for name in names}
+        seen = run_on_ranks(runs["lora"].recipe, {name: (one.job(), {}) for name, one in runs.items()}, tmp_path)
+        for name, two in runs.items():
+            one = cases[name][0]
+            assert seen[name]["error"] is None
+            assert relative_error(two.weights(), one.weights()) < 1e-4
+            for column in ("reward", "eval_reward", "loss", "grad_norm", "kl", "entropy"):
+                ours, expected = ([row.get(column, 0) for row in history(run)] for run in (two, one))
+                assert ours == pytest.approx(expected, rel=2e-3, abs=1e-5)
 
 
 def test_the_step_with_the_best_validation_reward_is_kept(grpo_recipe, tmp_path):
@@ -261,20 +279,16 @@ def test_a_rollout_with_tools_is_trained_as_in_stock_trl_and_keeps_them_afterwar
     def call(name, **arguments):
         return f"<tool_call>\n{json.dumps({'name': name, 'arguments': arguments})}\n</tool_call>"
 
-    def scripted(model, prompts, seeds, limits, *rest, **options):
+    def scripted(model, requests, *rest):
         """A random model calls no tool. These answers call one twice, a missing one, one wrongly, and none."""
         firsts, texts = [call("add", a=2, b=3), call("nothing"), call("add", a=1), "Five"], []
-        for number, text in enumerate(map(tokenizer.decode, prompts)):
+        for number, text in enumerate(tokenizer.decode(request.prompt) for request in requests):
             results = text.count("<tool_response>")
             again = results == 1 and "\n5\n" in text
             texts.append(call("add", a=5, b=4) if again else f"It is {results}." if results else firsts[number % 4])
-        samples = [Sample(tokenizer.encode(text + "<|im_end|>"), True) for text in texts]
-        sampled.append({})
-        for prompt, one in zip(prompts, samples, strict=True):
-            sampled[-1].setdefault(tuple(prompt), []).append(one.tokens)
-        return samples
+        return record(sampled, requests, [Sample(tokenizer.encode(text + "<|im_end|>"), True) for text in texts])
 
-    monkeypatch.setattr(rollouts, "sample", scripted)
+    monkeypatch.setattr(rollouts, "answer_requests", scripted)
     rows = colour_rows(2)
     write_rows(tmp_path / "held.jsonl", colour_rows(1, first=50))
     settings = "grpo.tools=own:add grpo.rewards=own:reads_results grpo.max_new_tokens=400 train.max_steps=2"
