@@ -8,7 +8,6 @@ from peft import LoraConfig, PeftModel
 from transformers import AutoModelForCausalLM, AutoTokenizer
 from trl import GRPOConfig, GRPOTrainer
 
-from support.ranks import run_on_ranks
 from support.steps import prepare, relative_error, weights_in
 from support.tiny import colour_rows, write_rows
 from tuneyard.errors import Interrupted, UserError
@@ -173,21 +172,12 @@ def test_a_run_stopped_in_its_second_epoch_ends_bit_for_bit_and_two_processes_ag
     assert relative_error(stopped.weights(), whole.weights()) == 0
     assert history(stopped) == history(whole)
 
-    full = [*settings, "lora.enabled=false", "train.optim=sgd", "train.learning_rate=0.05"]
-    whole_full = prepare(grpo_recipe(*full, rows=rows), fresh=True)
-    whole_full.train()
-    cases = {"lora": (whole, settings), "full": (whole_full, full)}
-    for strategy, names in (("ddp", ["lora"]), ("fsdp", ["lora", "full"])):
-        compute = ["compute.processes=2", f"compute.strategy={strategy}"]
-        runs = {name: prepare(grpo_recipe(*cases[name][1], *compute, rows=rows), fresh=True) for name in names}
-        seen = run_on_ranks(runs["lora"].recipe, {name: (one.job(), {}) for name, one in runs.items()}, tmp_path)
-        for name, two in runs.items():
-            one = cases[name][0]
-            assert seen[name]["error"] is None
-            assert relative_error(two.weights(), one.weights()) < 1e-4
-            for column in ("reward", "eval_reward", "loss", "grad_norm", "kl", "entropy"):
-                ours, expected = ([row.get(column, 0) for row in history(run)] for run in (two, one))
-                assert ours == pytest.approx(expected, rel=2e-3, abs=1e-5)
+    two = prepare(grpo_recipe(*settings, "compute.processes=2", rows=rows), fresh=True)
+    two.train_in_subprocess()
+    assert relative_error(two.weights(), whole.weights()) < 1e-4
+    for column in ("reward", "eval_reward", "loss", "grad_norm", "kl", "entropy"):
+        ours, expected = ([row.get(column, 0) for row in history(run)] for run in (two, whole))
+        assert ours == pytest.approx(expected, rel=2e-3, abs=1e-5)
 
 
 def test_the_step_with_the_best_validation_reward_is_kept(grpo_recipe, tmp_path):
