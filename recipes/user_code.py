@@ -60,12 +60,11 @@ def _source_of(location: str) -> Path | None:
     """Nothing is imported. An installed library has none here, so that upgrading it renames no run."""
     if location.endswith(".py"):
         return Path(location) if Path(location).is_file() else None
-    folders = None
+    folders, file = None, Path()
     for part in location.split("."):
         if not part or (spec := PathFinder.find_spec(part, folders)) is None:
             return None
-        folders = list(spec.submodule_search_locations or ())
-    file = Path(spec.origin or "")
+        folders, file = list(spec.submodule_search_locations or ()), Path(spec.origin or "")
     return file if file.suffix == ".py" and not {"site-packages", "dist-packages"} & set(file.parts) else None
 
 

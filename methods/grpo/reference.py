@@ -28,7 +28,7 @@ class StartingPolicy:
     def log_probabilities(self, sequences: Sequence[TokenSequence]) -> list[NDArray[np.float32]]:
         """For each token of a sequence after the first; 0 outside its spans."""
         items = [BatchItem([np.array(one.ids, dtype=np.int64)], 1, index) for index, one in enumerate(sequences)]
-        found = {}
+        found: dict[int, NDArray[np.float32]] = {}
         with self._in_place(), lockstep(self._model):
             for batch in cut(items, self._budget, self._sharing.covers):
                 inputs = pad_sequences([sequences[item.payload] for item in batch], 0)

@@ -67,7 +67,7 @@ class Toolbox:
 
     def _after_calls(self, results: list[Message], content: dict[str, Any]) -> str:
         ids = [f"call{number:05}" for number in range(len(results))]  # Mistral asks for nine characters
-        calls = [
+        calls: list[dict[str, Any]] = [
             {"id": id_, "type": "function", "function": {"name": self._known(result["name"]), "arguments": {}}}
             for id_, result in zip(ids, results, strict=True)
         ]
