@@ -29,7 +29,7 @@ class Footprint:
     per_token: int
     per_token_checkpointed: int
     saved_by_checkpointing: int = 0  # the part of `fixed` that checkpointing frees
-    scoring: int = 0  # the weights while the trained model is scored
+    stored_quantised: bool = False  # the model's files hold packed weights, whatever the recipe asks for
 
     def peak(self, tokens: int, checkpointing: bool) -> int:
         if checkpointing:
@@ -49,13 +49,12 @@ def footprint(model: Any, recipe: Recipe, hardware: Hardware | None = None) -> F
     merged_experts = hardware.dtype.itemsize * sum(
         math.prod(module.get_param().shape) for module in model.modules() if isinstance(module, ParamWrapper)
     )
-    training, scoring = _weights_and_state(model, recipe, hardware, layers)
     return Footprint(
-        fixed=int(LIBRARIES + training + merged_experts),
+        fixed=int(LIBRARIES + _weights_and_state(model, recipe, hardware, layers) + merged_experts),
         per_token=int(activations),
         per_token_checkpointed=int(1.5 * activations / layers + layers * hidden * _state_width(recipe, hardware)),
         saved_by_checkpointing=int(merged_experts * max(0, 1 - 2 / layers)),
-        scoring=int(LIBRARIES + scoring),
+        stored_quantised=_quantization(model, recipe) != recipe.model.quantization,
     )
 
 
@@ -72,7 +71,7 @@ def _weights_by_part(model: Any, recipe: Recipe, width: int) -> tuple[_Weights, 
     in_text = {id(weights) for weights in _text_model(model).parameters()}
     # bitsandbytes replaces linear layers only. Experts are not, and keep their 16 bits.
     linear = {id(module.weight) for module in model.modules() if isinstance(module, nn.Linear | Conv1D)} - in_ends
-    packed = _QUANTISED_BYTES.get(recipe.model.quantization)
+    packed = _QUANTISED_BYTES.get(_quantization(model, recipe))
     stored = width if recipe.lora.enabled else 4
     outer, towers, decoder = _Weights(), _Weights(), _Weights()
     for weights in model.parameters():
@@ -84,8 +83,7 @@ def _weights_by_part(model: Any, recipe: Recipe, width: int) -> tuple[_Weights, 
     return outer, towers, decoder
 
 
-def _weights_and_state(model: Any, recipe: Recipe, hardware: Hardware, layers: int) -> tuple[float, float]:
-    """The bytes of a process in training, and in scoring."""
+def _weights_and_state(model: Any, recipe: Recipe, hardware: Hardware, layers: int) -> float:
     width, ranks = hardware.dtype.itemsize, hardware.processes
     outer, towers, decoder = parts = _weights_by_part(model, recipe, width)
     frozen, trained = sum(part.frozen_bytes for part in parts), sum(part.trained for part in parts)
@@ -96,19 +94,25 @@ def _weights_and_state(model: Any, recipe: Recipe, hardware: Hardware, layers: i
     apart = 4 * sum(weights.numel() for weights in head.parameters() if weights.requires_grad) if head else 0
     if not hardware.sharded:
         buckets = 4 * trained if ranks > 1 else 0
-        return frozen + trained * state + (trained - outer.trained) * cast + buckets + apart, frozen + trained * width
+        return frozen + trained * state + (trained - outer.trained) * cast + buckets + apart
     # The layer at work is whole, as is the next, and the buffer in which that arrives.
     layer_bytes = decoder.frozen_bytes + (0 if recipe.lora.enabled else decoder.trained * width)
     gathered = 3 * layer_bytes / layers
-    # Only the first machine scores.
-    scoring = frozen + trained * width - layer_bytes * (1 - hardware.machines / ranks) + gathered
     if recipe.lora.enabled:
         whole = outer.frozen_bytes + towers.frozen_bytes + trained * (state + cast)
-        return whole + decoder.frozen_bytes / ranks + gathered + apart, scoring
+        return whole + decoder.frozen_bytes / ranks + gathered + apart
     whole = towers.frozen_bytes + towers.trained * (state + cast)
     # A gathered weight's gradient is whole too, and is summed over the ranks in float32.
     gathered += outer.trained * width + (outer.trained + decoder.trained / layers) * (width + 4)
-    return whole + (outer.trained + decoder.trained) * state / ranks + gathered, scoring
+    return whole + (outer.trained + decoder.trained) * state / ranks + gathered
+
+
+def _quantization(model: Any, recipe: Recipe) -> str:
+    """The recipe's, unless the model's files are quantised already, by bitsandbytes, GPTQ or AWQ."""
+    stored = getattr(model.config, "quantization_config", None) or {}
+    stored = stored if isinstance(stored, dict) else stored.to_dict()
+    bits = 4 if stored.get("load_in_4bit") else 8 if stored.get("load_in_8bit") else stored.get("bits")
+    return ("4bit" if bits <= 4 else "8bit") if bits else recipe.model.quantization
 
 
 def _text_model(model: Any) -> Any:

@@ -16,6 +16,10 @@ _ENOUGH_TOKENS = {"cpu": 2048}
 _ENOUGH_TOKENS_ELSEWHERE = 16384
 # The strategy is chosen before the rows are read, for a row of `data.max_length` or this many tokens.
 _LONG_ROW = 8192
+# PyTorch's own, which alone are known to update sharded weights.
+_SHARDED_OPTIMIZERS = (None, "adamw", "adamw_torch", "adamw_torch_fused", "sgd", "adagrad", "rmsprop")
+# By a word in the name: optimizers that page their state out or keep a low-rank one, and the user's own.
+_UNKNOWN_STATE = ("paged", "galore", "apollo", "lomo", ":")
 
 
 @dataclass(frozen=True)
@@ -27,15 +31,17 @@ class MemoryPlan:
 def with_strategy(model: Any, recipe: Recipe, hardware: Hardware, sharded: bool) -> Hardware:
     """`sharded` is whether FSDP is asked for. `auto` takes it where DDP would not fit."""
     compute = recipe.compute
-    if not sharded and compute.strategy == "auto" and compute.accelerate_config is None and _can_be_sharded(recipe):
-        row = min(recipe.data.max_length or _LONG_ROW, _LONG_ROW)
-        needed = footprint(model, recipe, hardware).peak(row, compute.activation_checkpointing is not False)
-        sharded = needed > _USABLE * hardware.memory
+    if not sharded and compute.strategy == "auto" and compute.accelerate_config is None:
+        cost, row = footprint(model, recipe, hardware), min(recipe.data.max_length or _LONG_ROW, _LONG_ROW)
+        needed = cost.peak(row, compute.activation_checkpointing is not False)
+        sharded = needed > _USABLE * hardware.memory and _can_be_sharded(cost, recipe)
     return replace(hardware, sharded=sharded and hardware.processes > 1)
 
 
-def _can_be_sharded(recipe: Recipe) -> bool:
-    return recipe.model.quantization != "8bit"
+def _can_be_sharded(cost: Footprint, recipe: Recipe) -> bool:
+    if recipe.model.quantization == "8bit" or cost.stored_quantised:
+        return False
+    return recipe.lora.enabled or recipe.train.optim in _SHARDED_OPTIMIZERS
 
 
 def plan_memory(cost: Footprint, recipe: Recipe, longest_row: int, hardware: Hardware | None = None) -> MemoryPlan:
@@ -60,23 +66,16 @@ def shortage(cost: Footprint, recipe: Recipe, longest_row: int, hardware: Hardwa
     compute = recipe.compute
     checkpointing = compute.activation_checkpointing is not False
     needed = cost.peak(longest_row, checkpointing)
-    # An accelerate config may move weights to the host, which the estimate does not know.
-    if compute.micro_batch_tokens != "auto" or compute.accelerate_config:
+    if needed <= _ERROR * hardware.memory or compute.micro_batch_tokens != "auto" or _may_need_less(recipe):
         return None
-    if needed <= _ERROR * hardware.memory:
-        if cost.scoring <= _ERROR * hardware.memory:
-            return None
-        return (
-            f"The first machine scores the model alone, which needs about {cost.scoring / 1e9:.1f} GB on each of its "
-            f"devices, and they have {hardware.memory / 1e9:.1f} GB. Use machines with more GPUs, or larger ones."
-        )
     rows_decide = cost.peak(0, checkpointing) <= hardware.memory
+    can_be_packed = recipe.model.quantization != "4bit" and not cost.stored_quantised
     fixes = {
         "set compute.activation_checkpointing: auto": rows_decide and not checkpointing,
         "lower data.max_length": rows_decide,
-        "set compute.strategy: fsdp": hardware.processes > 1 and not hardware.sharded and _can_be_sharded(recipe),
+        "set compute.strategy: fsdp": hardware.processes > 1 and not hardware.sharded and _can_be_sharded(cost, recipe),
         "set lora.enabled: true": not recipe.lora.enabled,
-        "set model.quantization: 4bit": recipe.lora.enabled and recipe.model.quantization != "4bit",
+        "set model.quantization: 4bit": recipe.lora.enabled and can_be_packed,
     }
     larger = "use more GPUs or larger ones" if hardware.kind == "cuda" else "use a larger machine"
     advice = ", ".join([*(fix for fix, helps in fixes.items() if helps), f"or {larger}"]).removeprefix("or ")
@@ -84,6 +83,14 @@ def shortage(cost: Footprint, recipe: Recipe, longest_row: int, hardware: Hardwa
         f"Training needs about {needed / 1e9:.1f} GB on {hardware}, which has {hardware.memory / 1e9:.1f} GB. "
         f"{advice[0].upper()}{advice[1:]}. To try anyway, set compute.micro_batch_tokens to a number."
     )
+
+
+def _may_need_less(recipe: Recipe) -> bool:
+    """Whether the recipe chooses its own devices, or saves memory in a way that the estimate does not know."""
+    train = recipe.train
+    offloads = train.extra.get("activation_offloading") or train.extra.get("activation_checkpointing_kwargs")
+    own_state = not recipe.lora.enabled and any(word in (train.optim or "") for word in _UNKNOWN_STATE)
+    return bool(recipe.compute.accelerate_config or offloads or own_state)
 
 
 def scoring_tokens(recipe: Recipe) -> int:

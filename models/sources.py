@@ -70,7 +70,8 @@ def is_large(base: ModelSource) -> bool:
         next((size for name in names if isinstance(size := config.get(name), int)), 0)
         for names in (("hidden_size", "n_embd", "d_model"), ("num_hidden_layers", "n_layer", "n_layers", "num_layers"))
     )
-    return 12 * layers * hidden**2 >= 5e8
+    # Of a small model, the embeddings may be a third.
+    return 12 * layers * hidden**2 + (config.get("vocab_size") or 0) * hidden >= 5e8
 
 
 def fill_defaults(recipe: R, start: StartingModel) -> R:

@@ -16,6 +16,7 @@ from ..models.memory import plan_memory, shortage, with_strategy
 from ..models.micro_batches import BatchItem, cut, cut_packed, unshared_tokens
 from ..models.sharing.forward import config_obstacle
 from ..models.sharing.trie import count_nodes
+from ..models.sources import is_large
 from ..recipes import Recipe
 from ..store.prepared import PreparedData
 from ..store.records import Record, StartingModel
@@ -58,8 +59,9 @@ def forecast(recipe: Recipe, start: StartingModel, data: PreparedData, hardware:
     check_settings(recipe)
     method = load_method(recipe.method)
     model = model_without_weights(recipe, start, encoding(recipe.method).load_processor(data.processor, recipe))
-    hardware, longest = with_strategy(model, recipe, hardware, sharded), data.summary.lengths["max"]
-    cost = footprint(model, recipe, hardware)
+    # As in a run, which asks only of a large model whether it fits.
+    hardware = with_strategy(model, recipe, hardware, sharded) if sharded or is_large(start.base) else hardware
+    cost, longest = footprint(model, recipe, hardware), data.summary.lengths["max"]
     plan = plan_memory(cost, recipe, longest, hardware)
     shares = method.shares_prefixes and recipe.compute.share_prefixes is not False
     shares = shares and config_obstacle(model.config.get_text_config()) is None

@@ -53,6 +53,11 @@ def test_check_warns_when_the_devices_would_mostly_repeat_a_shared_prompt(tuneya
     assert unshared["parallel_efficiency"] > 0.9 and not any("too small" in text for text in unshared["warnings"])
 
 
+def test_check_plans_no_sharding_for_a_model_that_a_run_would_not_shard(tuneyard, sft_recipe):
+    sft_recipe()
+    assert tuneyard("check", "colours.yaml", "--gpu", "2x1GB", "--json").json["strategy"] == "ddp"
+
+
 def test_a_model_that_cannot_fit_is_refused_before_its_weights_are_fetched(
     hub, inline_jobs, sft_recipe, tmp_path, monkeypatch
 ):

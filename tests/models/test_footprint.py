@@ -3,12 +3,13 @@ from pathlib import Path
 
 import pytest
 import torch
+from transformers import BitsAndBytesConfig
 
 from support.tiny import make_model
 from tuneyard.models.adapters import train_on_text
 from tuneyard.models.footprint import LIBRARIES, footprint
 from tuneyard.models.hardware import Hardware
-from tuneyard.models.memory import shortage
+from tuneyard.models.memory import shortage, with_strategy
 
 BENCHMARK = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks" / "memory.py"))
 LORA = ("lora.r=16", "lora.alpha=32")
@@ -53,14 +54,39 @@ def test_ddp_holds_one_more_float32_copy_of_the_gradients_and_sgd_no_moments(sft
     assert alone - footprint(model, sft_recipe("lora.enabled=false", "train.optim=sgd"), gpus()).fixed == 8 * count
 
 
-def test_a_model_that_only_all_machines_together_can_hold_is_refused_since_the_first_scores_it(sft_recipe):
+def test_a_model_that_only_all_machines_together_can_hold_is_not_refused(sft_recipe):
     recipe = sft_recipe(*LORA)
     # 68B parameters, which take 137 GB.
     model = shapes(recipe, hidden_size=8192, intermediate_size=28672, num_hidden_layers=80, num_attention_heads=64)
+    hardware = gpus(8, machines=8, sharded=True)
+    assert shortage(footprint(model, recipe, hardware), recipe, 512, hardware) is None
 
-    def problem(machines):
-        hardware = gpus(8, machines=machines, sharded=True)
-        return shortage(footprint(model, recipe, hardware), recipe, 512, hardware)
 
-    assert problem(machines=2) is None
-    assert "The first machine scores the model alone" in problem(machines=8)
+@pytest.mark.parametrize(
+    "stored",
+    [BitsAndBytesConfig(load_in_4bit=True), {"load_in_4bit": True}, {"quant_method": "gptq", "bits": 4}],
+    ids=["loaded", "from config.json", "gptq"],
+)
+def test_files_that_are_quantised_already_are_counted_so_and_not_sharded(sft_recipe, stored):
+    recipe = sft_recipe(*LORA)
+    model, small = shapes(recipe), Hardware("cuda", 10**9, torch.bfloat16, 2)
+    expected = footprint(model, sft_recipe(*LORA, "model.quantization=4bit"), small).fixed
+    assert footprint(model, recipe, small).fixed > expected and with_strategy(model, recipe, small, False).sharded
+    model.config.quantization_config = stored
+    assert footprint(model, recipe, small).fixed == expected and not with_strategy(model, recipe, small, False).sharded
+
+
+@pytest.mark.parametrize(
+    ("setting", "sharded", "refused"),
+    [
+        ("train.optim=sgd", True, True),
+        ("train.optim=adafactor", False, True),
+        ("train.optim=paged_adamw_32bit", False, False),
+        ("train.extra.activation_offloading=true", True, False),
+    ],
+)
+def test_auto_shards_only_where_fsdp_works_and_refuses_only_what_it_can_count(sft_recipe, setting, sharded, refused):
+    recipe = sft_recipe("lora.enabled=false", setting)
+    model, small = shapes(recipe), Hardware("cuda", 10**9, torch.bfloat16, 2)
+    assert with_strategy(model, recipe, small, False).sharded == sharded
+    assert bool(shortage(footprint(model, recipe, small), recipe, 64, small)) == refused
