@@ -27,23 +27,13 @@ class Hardware:
     memory: int  # bytes, for one process
     dtype: torch.dtype  # what it computes in
     processes: int = 1  # over all machines
-    machines: int = 1
     sharded: bool = False
 
     @classmethod
     def of_this_process(cls, recipe: Recipe) -> Self:
         """In a process that `accelerate launch` started."""
         device, processes = current_device(), int(os.environ.get("WORLD_SIZE", 1))
-        machines = processes // int(os.environ.get("LOCAL_WORLD_SIZE", processes))
-        dtype = compute_dtype(recipe.model, device)
-        return cls(
-            device.type,
-            memory_bytes(device),
-            dtype,
-            processes,
-            machines,
-            shard_count() > 1,
-        )
+        return cls(device.type, memory_bytes(device), compute_dtype(recipe.model, device), processes, shard_count() > 1)
 
     @classmethod
     def of_this_machine(cls, recipe: Recipe, processes: int, machines: int) -> Self:
@@ -53,7 +43,7 @@ class Hardware:
             memory = torch.cuda.get_device_properties(device).total_memory
         else:
             memory = memory_bytes(device) // processes
-        return cls(device.type, memory, compute_dtype(recipe.model, device), processes * machines, machines)
+        return cls(device.type, memory, compute_dtype(recipe.model, device), processes * machines)
 
     @classmethod
     def named(cls, text: str, recipe: Recipe) -> Self:
@@ -76,8 +66,7 @@ class Hardware:
             )
         processes = compute.processes if isinstance(compute.processes, int) else count
         memory = int(size or _GPUS[str(name)]) * 10**9
-        machines = compute.machines or 1
-        return cls("cuda", memory, getattr(torch, dtype), processes * machines, machines)
+        return cls("cuda", memory, getattr(torch, dtype), processes * (compute.machines or 1))
 
     def __str__(self) -> str:
         one = "GPU" if self.kind == "cuda" else "process"

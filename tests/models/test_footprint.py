@@ -54,11 +54,11 @@ def test_ddp_holds_one_more_float32_copy_of_the_gradients_and_sgd_no_moments(sft
     assert alone - footprint(model, sft_recipe("lora.enabled=false", "train.optim=sgd"), gpus()).fixed == 8 * count
 
 
-def test_a_model_that_only_all_machines_together_can_hold_is_not_refused(sft_recipe):
+def test_a_model_that_only_all_gpus_together_can_hold_is_not_refused(sft_recipe):
     recipe = sft_recipe(*LORA)
     # 68B parameters, which take 137 GB.
     model = shapes(recipe, hidden_size=8192, intermediate_size=28672, num_hidden_layers=80, num_attention_heads=64)
-    hardware = gpus(8, machines=8, sharded=True)
+    hardware = gpus(8, sharded=True)
     assert shortage(footprint(model, recipe, hardware), recipe, 512, hardware) is None
 
 

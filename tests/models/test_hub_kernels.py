@@ -67,6 +67,16 @@ def test_an_unsound_kernel_is_taken_out_again(kernel, reason, monkeypatch, caplo
     assert torch.equal(model(IDS).logits, expected)
 
 
+@pytest.mark.parametrize(("takes", "used"), [(torch.bfloat16, ["SiLU"]), (torch.float32, [])])
+def test_float32_weights_are_probed_in_the_precision_that_they_will_train_in(takes, used, monkeypatch):
+    def kernel(x):
+        assert x.dtype == takes
+        return x * x.sigmoid()
+
+    offer(monkeypatch, Repository(kernel))
+    assert try_hub_kernels(make_model(), may_fetch=False, computes_in=torch.bfloat16) == used
+
+
 @pytest.mark.parametrize("may_fetch", [False, True])
 def test_the_hub_is_asked_only_if_it_may_be(may_fetch, monkeypatch):
     from huggingface_hub import constants, get_session
@@ -83,7 +93,8 @@ def test_the_hub_is_asked_only_if_it_may_be(may_fetch, monkeypatch):
         assert not asked
 
 
-def test_transformers_own_choice_is_kept_but_for_other_publishers_code():
+def test_transformers_own_choice_is_kept_but_for_other_publishers_code_and_what_would_skip_an_adapter():
     kinds = _trusted_kernels().keys()
     assert {"RMSNorm", "rotary_pos_emb", "chunk_gated_delta_rule"} <= kinds
-    assert "Qwen3_5GatedDeltaNet" in hub_kernels.get_kernel_mapping_transformers().keys() - kinds
+    left_out = hub_kernels.get_kernel_mapping_transformers().keys() - kinds
+    assert left_out == {"Qwen3_5GatedDeltaNet", "mamba_split_conv1d_scan_combined", "mamba_inner_fn"}

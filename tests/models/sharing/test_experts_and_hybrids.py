@@ -81,6 +81,18 @@ def test_a_floor_under_mambas_time_step_does_not_let_padding_move_the_state(monk
         assert relative_error(gradients, loss_and_gradients(stock, batch, use_cache=False)[1]) < 2e-5
 
 
+def test_mambas_whole_layer_kernel_never_gets_a_trie(monkeypatch):
+    """It runs only in training and on a GPU, so neither the probe nor the tests above would meet it."""
+    model, calls = make_family("granitemoehybrid").train(), []
+    monkeypatch.setattr(stateful._modeling(model.config), stateful._FUSED_MAMBA, lambda *_, **__: calls.append(1))
+    with_sharing(model, setting=True)
+    batch = pad_sequences(random_rows(0), pad_id=0)
+    model(**batch, fused_lm_head=True)
+    assert not calls
+    model(**batch, use_cache=False)
+    assert calls
+
+
 def test_the_probe_catches_a_stateful_layer_that_is_not_told_of_the_trie_even_in_16_bits():
     def forget(module, args, options):
         return args, {name: value for name, value in options.items() if name != stateful.KEYWORD}
