@@ -173,7 +173,9 @@ def tiny_vlm(family, root):
     if family in _PROCESSORS:
         processor, marks = _PROCESSORS[family]()
         ids = {key: processor.tokenizer.convert_tokens_to_ids(mark) for key, mark in marks.items()}
-        model = make_family(family, len(processor.tokenizer) + 8, wrapper=ids)
+        # As in published checkpoints. Gemma 4 looks the pad token up in the place of each image token.
+        pad = processor.tokenizer.pad_token_id
+        model = make_family(family, len(processor.tokenizer) + 8, wrapper=ids, pad_token_id=pad)
     else:
         config, processor = _WITH_CONFIGS[family]()
         torch.manual_seed(0)
