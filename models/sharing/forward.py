@@ -171,6 +171,9 @@ def _probe(model: Any, sharing: Sharing) -> str | None:
     attending = sum(kind in _ATTENTION_LAYERS for kind in layers) if layers else config.num_hidden_layers
     if len(seen) != attending or (layout.chains and not layout.chains.served(layers)):
         return "a probe found layers of the model that do not take a tree of tokens"
+    # In 16 bits, or while it is small, the comparison would not show it.
+    if layout.tree.met_a_bias:
+        return "a probe found that the model adds a mask or a bias of its own to attention"
     if not (shared - plain).abs().mean() <= (1e-4 if computes_exactly(model) else 0.1):
         return "a probe gave other log-probabilities with it than without"
     return None

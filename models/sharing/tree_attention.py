@@ -50,6 +50,7 @@ class Tree:
     def __init__(self, trie: Trie) -> None:
         self.trie = trie
         self.windows_seen: list[int | None] = []  # one entry for each attention call
+        self.met_a_bias = False  # whether a layer had a mask or a bias of its own, which attention here would ignore
         # Every layer asks for these, so each is made once.
         self.plan, self.sequences = cache(partial(_plan, trie)), cache(partial(lay_out, trie))
         self._sent: dict[tuple[int | None, torch.device], Sequences] = {}
@@ -144,6 +145,9 @@ def tree_attention(
     """transformers' attention interface. Without a tree it is plain SDPA."""
     if tuneyard_tree is None:
         return AttentionInterface()["sdpa"](module, query, key, value, attention_mask, **options)
+    # The mask that comes with a tree is one number, repeated.
+    own_mask = attention_mask is not None and attention_mask.stride(-1) != 0
+    tuneyard_tree.met_a_bias |= own_mask or options.get("position_bias") is not None
     window = tuneyard_tree.binding_window(options.get("sliding_window"))
     dropout, scale = options.get("dropout", 0.0), options.get("scaling")
     softcap, sinks = options.get("softcap"), options.get("s_aux")

@@ -130,6 +130,11 @@ def test_the_probe_catches_a_model_that_ignores_positions():
     assert "probe" in with_sharing(model).obstacle
 
 
+def test_the_probe_catches_a_learned_mask_that_changes_nothing_yet():
+    # Doge scales its scores by weights that start at zero, and hides keys only past a long window.
+    assert "a mask or a bias of its own" in with_sharing(make_model("doge")).obstacle
+
+
 def test_a_batch_without_labels_has_a_loss_and_a_gradient_of_zero():
     model = make_model()
     with_sharing(model)
