@@ -144,3 +144,10 @@ def test_loading_code_gives_back_the_published_adapter(tmp_path):
         summary = make_summary(tmp_path, recipe=settings, start=StartingModel(base=base, tokenizer=base))
         code = PUBLISH + block(model_card(summary, merged=False, repo_id="tester/triage"), "python") + COMPARE
         subprocess.run([sys.executable, "-c", code], cwd=tmp_path, env=os.environ | server.env, check=True)
+
+
+def test_a_model_with_a_tower_that_was_trained_on_text_is_loaded_under_its_own_class(tmp_path):
+    summary = make_summary(tmp_path, recipe=recipe())
+    assert "base = AutoModelForCausalLM." in block(model_card(summary, merged=False), "python")
+    summary.training.reads_images = True
+    assert "base = AutoModelForImageTextToText." in block(model_card(summary, merged=False), "python")
