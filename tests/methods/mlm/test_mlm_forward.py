@@ -8,6 +8,7 @@ from support.steps import relative_error
 from tuneyard.methods.mlm.forward import MaskedForward
 from tuneyard.methods.mlm.masking import MaskedRow, Masker
 from tuneyard.methods.mlm.vocabulary import molecule_tokenizer
+from tuneyard.models import encoder  # noqa: F401 (it registers tuneyard_encoder)
 from tuneyard.recipes.mlm import MaskingSettings
 
 
