@@ -14,7 +14,6 @@ from ..data.sets import SetSource, beside_training, set_warnings
 from ..errors import UserError
 from ..evaluation.judge import wants_judge
 from ..evaluation.metrics import check_metric_names, load_metrics, named_metrics
-from ..evaluation.rewards import rewards_of
 from ..launch.converters import check_architecture, check_programs
 from ..launch.topology import topology_of
 from ..methods import row_format
@@ -59,7 +58,6 @@ def command(arguments: Namespace) -> None:
     ReleaseLine.of(recipe).pulled()
     files = data_files(recipe)
     load_metrics(named_metrics(recipe))
-    rewards_of(recipe)
     if wants_judge(recipe):
         from ..tasks.judge import check_judge
 
@@ -72,7 +70,7 @@ def command(arguments: Namespace) -> None:
     if recipe.export.format:
         check_programs(recipe)
         check_architecture(start.base)
-    from ..methods import encoding
+    from ..methods import encoding, load_method
     from ..worker import prepare
 
     with (
@@ -92,12 +90,13 @@ def command(arguments: Namespace) -> None:
         start = resolve_start(recipe)
         plan.train_seconds = round(predict_seconds(recipe, start, data, plan, _Silence()), 1)
     method = encoding(recipe.method)
-    encoder = method.encoder(recipe, method.load_processor(data.processor, recipe))
+    processor = method.load_processor(data.processor, recipe)
+    encoder, trial = method.encoder(recipe, processor), load_method(recipe.method).try_settings(recipe, data, processor)
     samples = [encoder.show(record) for record in data.first_records(arguments.show)]
     changes = changes_since_current(recipe, data)
     warnings = [*data.summary.warnings, *(warning for one in sets.values() for warning in set_warnings(one, recipe))]
     warnings += [as_warning(change, recipe) for change in changes]
-    warnings += [*elsewhere, *plan.warnings]
+    warnings += [*elsewhere, *plan.warnings, *trial.warnings]
     if arguments.json:
         more = {
             "warnings": warnings,
@@ -107,9 +106,9 @@ def command(arguments: Namespace) -> None:
             },
             "feed": [change.model_dump() for change in changes],
         }
-        print_json(data.summary.model_dump() | plan.model_dump() | more, indent=2)
+        print_json(data.summary.model_dump() | plan.model_dump() | trial.fields | more, indent=2)
     else:
-        _print(data, sets, plan, samples, warnings)
+        _print(data, sets, plan, samples, trial.facts, warnings)
 
 
 def _hardware(recipe: Recipe, gpu: str | None) -> tuple["Hardware", bool, list[str]]:
@@ -145,7 +144,12 @@ def _sets(recipe: Recipe, data: PreparedData) -> dict[str, PreparedSet]:
 
 
 def _print(
-    data: PreparedData, sets: dict[str, PreparedSet], plan: "Forecast", samples: list[RowText], warnings: list[str]
+    data: PreparedData,
+    sets: dict[str, PreparedSet],
+    plan: "Forecast",
+    samples: list[RowText],
+    more_facts: dict[str, str],
+    warnings: list[str],
 ) -> None:
     console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
     for number, sample in enumerate(samples, 1):
@@ -179,7 +183,7 @@ def _print(
         )
     if data.listed_rows:
         facts["Listed in"] = str(data.files.dropped_rows)
-    for name, fact in facts.items():
+    for name, fact in (facts | more_facts).items():
         console.print(Text.assemble((f"{name:<12}", "bold"), printable(fact)))
     for warning in warnings:
         console.print(f"Warning: {printable(warning)}", style="yellow")

@@ -59,10 +59,15 @@ class Rewards:
                     f"{_KEY}: lower is better for {name}. Give it a negative weight in grpo.reward_weights."
                 )
 
-    @property
-    def need_references(self) -> bool:
-        """Whether a row without one would get no reward at all."""
-        return all(name in self._metrics and self._metrics[name].needs_reference for name in self.weights)
+    def require_references(self, rows_with_one: int) -> None:
+        """Refuse rows of which none would get a reward."""
+        if not rows_with_one and all(
+            name in self._metrics and self._metrics[name].needs_reference for name in self.weights
+        ):
+            raise UserError(
+                f"{_KEY}: {' and '.join(self.weights)} needs a reference answer, and no row has one. Name its column, "
+                "as in data.columns: {completion: answer}, or choose another reward."
+            )
 
     def add_to(self, answers: Sequence[Answered], context: Context | None = None) -> None:
         """Put each reward, and their weighted sum, among the answers' values. None leaves a reward out."""
@@ -146,10 +151,6 @@ def reward_name(entry: str) -> str:
     """Under which an entry of `grpo.rewards` is scored. The sum has the plain name."""
     name = entry.rpartition(":")[2]
     return f"own_{name}" if name == REWARD else name
-
-
-def rewards_of(recipe: Recipe) -> Rewards | None:
-    return Rewards(recipe) if isinstance(recipe, GRPORecipe) else None
 
 
 def add_grade(recipe: Recipe, score: RowScore, grade: float) -> None:

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from ..data.rows import Encoder, RowFormat
     from ..evaluation.scoring import Scoring
     from ..models.loading import Loading
+    from ..store.prepared import PreparedData
     from ..store.records import RowScore, StartingModel
     from ..training.trainer import StepTrainer
 
@@ -50,6 +51,15 @@ class Prediction:
 
 
 @dataclass(frozen=True)
+class Trial:
+    """What a method found when `tuneyard check` had it try its own settings."""
+
+    fields: dict[str, Any] = field(default_factory=dict)  # for JSON
+    facts: dict[str, str] = field(default_factory=dict)  # for a person, by heading
+    warnings: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
 class Method:
     # (what to load, recipe, processor) -> the model without an adapter
     load_model: Callable[["Loading", Any, Any], Any]
@@ -64,6 +74,8 @@ class Method:
     targets: Callable[[Any], Any] = lambda processor: None
     # (the metrics of a model, those of the starting model) -> warnings. The second are empty where nothing is trained.
     warnings: Callable[[dict[str, float], dict[str, float]], list[str]] = lambda after, before: []
+    # (recipe, prepared data, processor). It loads no weights.
+    try_settings: Callable[[Any, "PreparedData", Any], Trial] = lambda recipe, data, processor: Trial()
 
 
 def method_package(method: str) -> str:

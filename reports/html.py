@@ -11,7 +11,7 @@ from ..recipes.loading import dump_recipe
 from ..store.locations import address
 from ..store.records import ModelSource, Training
 from . import wording
-from .charts import MAX_POINTS, read_curves, stored_chart
+from .charts import MAX_POINTS, chart_titles, read_curves, stored_chart
 from .findings import Findings
 from .history import history_of
 from .samples import by_trend, fair_sample, lowest, pair_rows
@@ -54,8 +54,11 @@ def render_report(summary: RunSummary) -> str:
         row_metric=pairs[0].gate.name if pairs else "",
         warnings=wording.all_warnings(summary),
         # Scaled down to a phone, the wide chart's labels would be too small to read.
-        wide_chart=Markup(stored_chart(summary)),
-        narrow_chart=Markup(stored_chart(summary, width=340, height=240)),
+        charts={
+            title: (Markup(wide), Markup(stored_chart(summary, width=340, height=240, title=title)))
+            for title in chart_titles(summary)
+            if (wide := stored_chart(summary, title=title))
+        },
         averaged=any(len(curve.points) > MAX_POINTS for curve in read_curves(summary.metrics_csv)),
         scored=len(pairs),
         answered=sum(pair.has_answer for pair in pairs),

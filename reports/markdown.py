@@ -10,7 +10,7 @@ from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from ..store.locations import address
 from ..store.runs import Run
 from . import wording
-from .charts import stored_chart
+from .charts import chart_titles, stored_chart
 from .findings import Findings
 from .history import history_of
 from .samples import fair_sample, pair_rows
@@ -47,13 +47,15 @@ def markdown_table(table: Table) -> str:
 
 
 def run_markdown(summary: RunSummary) -> str:
+    title = chart_titles(summary)[0]
     return render_markdown(
         "run.md.jinja",
         **vars(summary),
         findings=Findings(summary),
         releases=history_of(summary),
         warnings=wording.all_warnings(summary),
-        chart=base64.b64encode(stored_chart(summary).encode()).decode(),
+        chart=base64.b64encode(stored_chart(summary, title=title).encode()).decode(),
+        chart_title=title,
         samples=fair_sample([pair for pair in pair_rows(summary) if pair.after.answer is not None], SAMPLES),
         model=address(summary.result.model_dir),
         report=address(Run(summary.result.run_dir).report),

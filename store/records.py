@@ -316,6 +316,7 @@ class Evaluation(StoredRecord):
     scoring_key: str | None = Field(None, alias="questions")  # a hash of the test rows and of how they are scored
     comparable_key: str | None = None  # the same, without what changes no metric's value; None in older files
     after_release: bool = False  # it passed the gate and was released on other scores or settings than these
+    warnings: list[str] = Field(default_factory=list)  # those that rest on several scores, or on the training's log
 
 
 class Progress(Record):

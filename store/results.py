@@ -15,7 +15,7 @@ def result_of(run: Run, cached: bool | None = None) -> RunResult:
         raise UserError(f"Run {run.id} has not been through the gate. Run its recipe again to finish it.")
     registry, stored = run.release_line.registry(), run.result() if cached is None else None
     before, after, release = map(run.scores, (evaluation.before, evaluation.after, evaluation.release))
-    warnings = [*info.data.warnings, *training.warnings, *(after.warnings if after else [])]
+    warnings = [*info.data.warnings, *training.warnings, *(after.warnings if after else []), *evaluation.warnings]
     for scores in filter(None, (run.scores(keys.after) for keys in evaluation.sets.values())):
         warnings += [warning for warning in scores.warnings if warning not in warnings]
     if export := GGUFExport.stored_in(run.folder):

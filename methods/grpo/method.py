@@ -15,6 +15,7 @@ from .. import Method, Prediction, Request
 from ..chat.prediction import predict_text
 from ..chat.prompts import asked_messages
 from ..chat.scores import warn_of_endless_answers
+from .checks import try_rewards
 from .rollouts import Policy, Rollout
 from .scores import score
 from .trainer import SharedGRPOTrainer
@@ -49,4 +50,5 @@ METHOD = Method(
     predict=predict,
     shares_prefixes=True,
     warnings=warn_of_endless_answers,
+    try_settings=try_rewards,
 )

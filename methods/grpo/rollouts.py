@@ -38,6 +38,13 @@ class Rollout:
     def __post_init__(self) -> None:
         self.sequence = TokenSequence(list(self.prompt))
 
+    def add(self, tokens: list[int], stopped: bool, log_probability: float = 0.0) -> None:
+        """A turn of the model's."""
+        start = len(self.sequence.ids)
+        self.sequence.ids = self.sequence.ids + tokens
+        self.sequence.spans.append((start, len(self.sequence.ids)))
+        self.stopped, self.log_probability = stopped, self.log_probability + log_probability
+
     @property
     def is_cut_off(self) -> bool:
         return self.out_of_room or not self.stopped
@@ -64,10 +71,7 @@ class Policy:
             ]
             samples = answer_requests(self._model, requests, sampling, self._budget, shares, beat)
             for one, new in zip(going, samples, strict=True):
-                start = len(one.sequence.ids)
-                one.sequence.ids = one.sequence.ids + list(new.tokens)
-                one.sequence.spans.append((start, len(one.sequence.ids)))
-                one.stopped, one.log_probability = new.stopped, one.log_probability + new.log_probability
+                one.add(new.tokens, new.stopped, new.log_probability)
             going, turn = [one for one in going if recipe.grpo.tools and self._call_tools(one, limit)], turn + 1
 
     def as_score(self, index: int, rollout: Rollout, reference: str | None) -> RowScore:

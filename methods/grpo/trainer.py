@@ -1,6 +1,7 @@
 """GRPO on whole steps: the ranks share out the rollouts, and each prompt is computed once."""
 
 import json
+import logging
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -15,6 +16,7 @@ from trl import GRPOConfig
 from ...data.chat.tokens import TokenSequence
 from ...errors import TuneyardError, UserError
 from ...evaluation.metrics import JUDGE
+from ...evaluation.reward_warnings import CUT_OFF, EQUAL_GROUPS, of_training
 from ...evaluation.rewards import Context, Rewards
 from ...models.lockstep import lockstep
 from ...models.micro_batches import BatchItem, pad_sequences
@@ -33,7 +35,10 @@ from .loss import MEANS_OVER_TOKENS, GRPOLoss, loss_arguments
 from .reference import StartingPolicy
 from .rollouts import Policy, Rollout
 
+logger = logging.getLogger(__name__)
+
 T = TypeVar("T")
+_STEPS_BEFORE_WARNING = 10
 
 
 @dataclass
@@ -54,13 +59,7 @@ class SharedGRPOTrainer(StepTrainer, GRPOLoss):
     def __init__(self, setup: TrainingSetup[GRPORecipe]) -> None:
         recipe, budget = setup.recipe, setup.memory.micro_batch_tokens
         self.settings, self.rewards = recipe.grpo, Rewards(recipe)
-        if self.rewards.need_references and setup.train_rows.data.column("reference").null_count == len(
-            setup.train_rows
-        ):
-            raise UserError(
-                f"grpo.rewards: {' and '.join(self.rewards.weights)} needs a reference answer, and no row has one. "
-                "Name its column, as in data.columns: {completion: answer}, or choose another reward."
-            )
+        self.rewards.require_references(len(setup.train_rows) - setup.train_rows.data.column("reference").null_count)
         # Before TRL seeds each rank, since loading a model seeds them all alike.
         self.judge = Judge(recipe, budget) if JUDGE in self.rewards.weights else None
         options = trainer_options(setup, GRPOConfig, **loss_arguments(recipe))
@@ -94,6 +93,8 @@ class SharedGRPOTrainer(StepTrainer, GRPOLoss):
         for one, advantage in zip(outcomes, advantages(rewards, self.settings.scale_rewards).flat, strict=True):
             one.advantage = advantage
         self.note_step(self._step_metrics(outcomes, rewards))
+        if self.state.global_step == _STEPS_BEFORE_WARNING and self.is_world_process_zero():
+            self._warn_early()
         return self._worth_computing(outcomes)
 
     def collate(self, items: list[BatchItem]) -> dict[str, Any]:
@@ -157,7 +158,7 @@ class SharedGRPOTrainer(StepTrainer, GRPOLoss):
             values |= {f"rewards/{name}": score.values[name] for name in self.rewards.weights if name in score.values}
             values |= {REWARD: score.values[REWARD]} if REWARD in score.values else {}
             values["completions/mean_length"] = rollout.sequence.trained_tokens
-            values["completions/clipped_ratio"] = rollout.is_cut_off
+            values[CUT_OFF] = rollout.is_cut_off
             if self.settings.tools:
                 values |= {"tools/calls": rollout.calls, "tools/failures": rollout.failed_calls}
             outcomes.append(Outcome(rollout.sequence, values, rollout.is_cut_off, rollout.log_probability))
@@ -169,7 +170,7 @@ class SharedGRPOTrainer(StepTrainer, GRPOLoss):
         return _means([one.values for one in outcomes]) | {
             "entropy": -sum(one.log_probability for one in outcomes) / tokens,
             "reward_std": float(known.std(ddof=1)) if len(known) > 1 else 0.0,
-            "frac_reward_zero_std": float(are_equal(rewards).mean()),
+            EQUAL_GROUPS: float(are_equal(rewards).mean()),
         }
 
     def _worth_computing(self, outcomes: list[Outcome]) -> list[BatchItem]:
@@ -184,6 +185,13 @@ class SharedGRPOTrainer(StepTrainer, GRPOLoss):
         self._kept_share = sum(item.weight for item in items) / max(total, 1)
         # With none, one still runs: the optimizer steps on a gradient of zeros, and skips a weight that has none.
         return items or [_item(min(outcomes, key=lambda one: len(one.sequence.ids)), 1)]
+
+    def _warn_early(self) -> None:
+        steps = {
+            name: [step[name] for step in self.state.log_history if name in step] for name in (EQUAL_GROUPS, CUT_OFF)
+        }
+        for warning in of_training(steps):
+            logger.warning("After %d steps: %s", self.state.global_step, warning)
 
     def _save_finished_steps(self) -> None:
         self.finish_saving()

@@ -11,7 +11,13 @@ from support.chat_server import chat_server
 from support.steps import prepare
 from support.tiny import colour_rows, write_rows
 
-NO_VOWELS = "def plain(prediction, reference):\n    return -sum(letter in 'aeiou' for letter in prediction)"
+NO_VOWELS = """
+def vowels(prediction, reference):
+    return sum(letter in "aeiou" for letter in prediction)
+
+def plain(prediction, reference):
+    return -vowels(prediction, reference)
+"""
 
 
 def test_a_model_is_trained_judged_by_its_reward_released_and_retrained(
@@ -22,14 +28,23 @@ def test_a_model_is_trained_judged_by_its_reward_released_and_retrained(
     write_rows(tmp_path / "general.jsonl", colour_rows(12, first=100))
     settings = "method=grpo grpo.rewards=[own:plain,exact_match] grpo.max_new_tokens=8 train.max_steps=6"
     general = "evaluate.sets.general={data: general.jsonl, tolerance: 9}"
-    command = ["colours.yaml", *settings.split(), "data.test_fraction=0.4", general, "--json"]
+    command = [
+        "colours.yaml",
+        *settings.split(),
+        "data.test_fraction=0.4",
+        "evaluate.metrics=own:vowels",
+        general,
+        "--json",
+    ]
     result = tuneyard("run", *command).json
     before, after = result["metrics"]["before"], result["metrics"]["after"]
     assert (result["gate"]["metric"], result["gate"]["judged"], result["released"]) == ("reward", True, True)
     assert before["reward"] == before["plain"] < after["reward"] and "loss" not in after
     assert any(check["metric"] == "loss" for check in result["gate"]["checks"])
     run = Path(result["run_dir"])
-    assert "What colour is the" in (run / "report.html").read_text(encoding="utf-8")
+    report = (run / "report.html").read_text(encoding="utf-8")
+    assert "What colour is the" in report and "Loss by step" not in report
+    assert [report.count(f'"{title} by step"') for title in ("Reward", "Answer length", "Entropy")] == [2, 2, 2]
 
     inline_jobs.clear()
     assert tuneyard("run", *command, "grpo.timeout=9").json["cached"] and not inline_jobs
@@ -85,6 +100,11 @@ def test_init_writes_a_recipe_that_check_reads(tuneyard, tiny_llama, tmp_path):
     checked = tuneyard(*command).json
     assert checked["rows_kept"] == 2 and checked["shared_fraction"] > 0.6
     assert checked["samples"][0]["text"].endswith("My card is lost.<|im_end|>\n<|im_start|>assistant\n")
+    assert checked["rewards"] == {"references": 1, "empty answers": 0, "junk": 0, "copies of the question": 0}
+    assert not any("rewards" in warning for warning in checked["warnings"])
+    (tmp_path / "own.py").write_text("def long(prediction, reference):\n    return len(prediction) > 3")
+    warned = tuneyard(*command[:-1], "grpo.rewards=own:long").out
+    assert "scores junk and copies of the question at least as well as the references" in warned
     refused = tuneyard(*command, "grpo.rewards=missing:score")
     assert (refused.code, "grpo.rewards: importing missing failed" in refused.err) == (2, True)
 

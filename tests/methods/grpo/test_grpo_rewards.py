@@ -7,6 +7,7 @@ from tuneyard.data.columns import Columns
 from tuneyard.errors import UserError
 from tuneyard.evaluation.grading import apply_metrics
 from tuneyard.evaluation.metrics import check_metric_names
+from tuneyard.evaluation.reward_warnings import of_scores, of_training
 from tuneyard.evaluation.rewards import Rewards
 from tuneyard.methods import row_format
 from tuneyard.store.records import RowScore, Scores
@@ -129,3 +130,21 @@ def test_a_run_is_named_by_the_code_of_its_rewards_wherever_that_lies(grpo_recip
 def test_a_mistake_in_the_recipe_is_named(override, message, grpo_recipe):
     with pytest.raises(UserError, match=message):
         grpo_recipe(override)
+
+
+def test_a_run_warns_only_when_most_groups_are_equal_or_most_answers_are_cut_off():
+    assert of_training({"frac_reward_zero_std": [1, 0], "completions/clipped_ratio": [0.9, 0]}) == []
+    equal, cut_off = of_training({"frac_reward_zero_std": [1, 0.5], "completions/clipped_ratio": [0.9, 0.3]})
+    assert equal.startswith("In 75% of the groups") and cut_off.startswith("60% of the answers")
+
+
+def test_a_set_that_falls_is_called_out_only_while_the_reward_rises_and_beyond_chance():
+    def scores(**values):
+        rows = [RowScore(index=n, values={name: own[n % len(own)] for name, own in values.items()}) for n in range(20)]
+        return Scores(metrics=dict.fromkeys(values, 0), lower_is_better=["loss"], rows=rows)
+
+    low, high, sets = scores(reward=[0]), scores(reward=[1]), {"general": (scores(loss=[2]), scores(loss=[3]))}
+    (warning,) = of_scores((low, high), sets, 0.95)
+    assert "The reward rose (0 to 1.00), but loss on the set general got worse (2.00 to 3.00)" in warning
+    assert of_scores((high, low), sets, 0.95) == []
+    assert of_scores((low, high), {"noisy": (scores(loss=[2]), scores(loss=[1, 3.1]))}, 0.95) == []
