@@ -11,6 +11,7 @@ from transformers.pytorch_utils import Conv1D
 from ..recipes import Recipe
 from .adapters import without_adapter
 from .hardware import Hardware
+from .sizes import size_in
 
 # Python and its libraries on a CPU; CUDA's context and work spaces on a GPU.
 LIBRARIES = 2**30
@@ -139,13 +140,8 @@ def _activations(model: Any, recipe: Recipe, hardware: Hardware, hidden: int, la
     """What a token leaves for the backward pass, in all layers."""
     config, width = model.config.get_text_config(), hardware.dtype.itemsize
 
-    if getattr(config, "is_heterogeneous", False):
-        # Gemma 4's layers differ in their heads, and its config answers only for one of them.
-        config = config.per_layer_config[0]
-
     def size(*names: str) -> int:
-        found = next((value for name in names if (value := getattr(config, name, None))), 0)
-        return max(found) if isinstance(found, list | tuple) else found
+        return next((found for name in names if (found := size_in(config, name, 0))), 0)
 
     heads = size("num_attention_heads") or 12
     head_size = size("head_dim") or hidden // heads

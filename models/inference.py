@@ -7,6 +7,7 @@ import torch
 
 from ..patches import attention_of
 from .devices import memory_bytes
+from .sizes import size_in
 
 # The rest is for what the estimates leave out, and for gaps between allocations.
 _USABLE = 0.6
@@ -36,14 +37,14 @@ def tokens_that_fit(model: Any, budget: int) -> int:
 def generation_bytes(model: Any, prompt: int, cached: int) -> int:
     """For one row that runs `prompt` tokens at once, and whose own cache grows to `cached` tokens."""
     config = model.config.get_text_config()
-    heads = _size(config, "num_attention_heads", 12)
-    head_size = _size(config, "head_dim", _size(config, "hidden_size", 768) // heads)
+    heads = size_in(config, "num_attention_heads", 12)
+    head_size = size_in(config, "head_dim", size_in(config, "hidden_size", 768) // heads)
     # One more layer's worth, since a cache grows by being copied.
-    layers = _size(config, "num_hidden_layers", 12) + 1
-    cache = cached * layers * 2 * _size(config, "num_key_value_heads", heads) * head_size * model.dtype.itemsize
+    layers = size_in(config, "num_hidden_layers", 12) + 1
+    cache = cached * layers * 2 * size_in(config, "num_key_value_heads", heads) * head_size * model.dtype.itemsize
     # Eager attention writes every score out, in several copies. SDPA holds only a mask.
     scores = prompt * cached * (12 * heads if "eager" in (attention_of(config) or "") else 5)
-    return cache + scores + prompt * _activation_bytes(model) + 16 * _size(config, "vocab_size", 0)
+    return cache + scores + prompt * _activation_bytes(model) + 16 * size_in(config, "vocab_size", 0)
 
 
 def generation_room(model: Any) -> int:
@@ -53,16 +54,8 @@ def generation_room(model: Any) -> int:
 def _activation_bytes(model: Any) -> int:
     """What a token holds at the widest point of one layer."""
     config = model.config.get_text_config()
-    hidden = _size(config, "hidden_size", 768)
-    experts = _size(config, "num_experts_per_tok", 0)
-    inner = _size(config, "intermediate_size", 4 * hidden)
-    routed = experts * (3 * _size(config, "moe_intermediate_size", inner) + 2 * hidden)
+    hidden = size_in(config, "hidden_size", 768)
+    experts = size_in(config, "num_experts_per_tok", 0)
+    inner = size_in(config, "intermediate_size", 4 * hidden)
+    routed = experts * (3 * size_in(config, "moe_intermediate_size", inner) + 2 * hidden)
     return (8 * hidden + max(3 * inner, routed)) * model.dtype.itemsize
-
-
-def _size(config: Any, name: str, default: int) -> int:
-    """A config of the user's own may lack it, and some give one for each layer."""
-    if name in (getattr(config, "per_layer_attributes", None) or ()):  # as Gemma 4's head_dim
-        return max(_size(layer, name, default) for layer in config.per_layer_config)
-    value = getattr(config, name, None) or default
-    return max(value) if isinstance(value, list | tuple) else value

@@ -35,6 +35,7 @@ LAYOUT = "tuneyard_layout"
 _ATTENTION_LAYERS = ("full_attention", "sliding_attention", "chunked_attention", "hybrid")
 _FEED_FORWARD_LAYERS = ("mlp", "moe")
 _PROBE_TOKENS = 12
+_TAKES_NO_TREE = "a probe found layers of the model that do not take a tree of tokens"
 
 
 @dataclass
@@ -88,7 +89,12 @@ def share_prefixes(
         if sharing.obstacle:
             set_attention(config, attention)
         sharing.computed_tokens = 0
-    if sharing.obstacle and setting is True:
+    # Recipes that set it for these models, such as Falcon, must go on working.
+    if sharing.obstacle == _TAKES_NO_TREE and setting is True:
+        logger.warning(
+            "compute.share_prefixes is true, but %s. Training is slower, with the same result.", _TAKES_NO_TREE
+        )
+    elif sharing.obstacle and setting is True:
         raise UserError(f"compute.share_prefixes is true, but {sharing.obstacle}. Set it to auto.")
     return sharing
 
@@ -170,7 +176,7 @@ def _probe(model: Any, sharing: Sharing) -> str | None:
     sharing.max_length = min(limits, default=None)
     attending = sum(kind in _ATTENTION_LAYERS for kind in layers) if layers else config.num_hidden_layers
     if len(seen) != attending or (layout.chains and not layout.chains.served(layers)):
-        return "a probe found layers of the model that do not take a tree of tokens"
+        return _TAKES_NO_TREE
     # In 16 bits, or while it is small, the comparison would not show it.
     if layout.tree.met_a_bias:
         return "a probe found that the model adds a mask or a bias of its own to attention"

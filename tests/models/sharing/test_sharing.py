@@ -111,7 +111,6 @@ def test_a_window_that_attention_is_not_told_about_sends_longer_rows_down_the_pl
     [
         ("minimax", {"num_local_experts": 2, "head_dim": 16}, "linear_attention layers"),
         ("bloom", {}, "probe"),
-        ("gpt_neo", {"attention_types": [[["global"], 2]]}, "do not take a tree"),
     ],
 )
 def test_a_model_that_sharing_would_change_takes_the_plain_path_and_says_why(family, config, reason):
@@ -122,6 +121,17 @@ def test_a_model_that_sharing_would_change_takes_the_plain_path_and_says_why(fam
     assert ours(**batch, fused_lm_head=True).loss.item() == pytest.approx(stock(**batch).loss.item(), rel=1e-5)
     with pytest.raises(UserError, match=reason):
         with_sharing(stock, setting=True)
+
+
+@pytest.mark.parametrize(("family", "config"), [("gpt_neo", {"attention_types": [[["global"], 2]]}), ("falcon", {})])
+def test_a_model_outside_the_attention_interface_trains_with_a_warning_when_sharing_is_asked_for(
+    family, config, caplog
+):
+    stock = make_model(family, **config).eval()
+    ours = copy.deepcopy(stock)
+    assert with_sharing(ours, setting=True).obstacle and "do not take a tree" in caplog.text
+    batch = pad_sequences(random_rows(0), 0)
+    assert ours(**batch, fused_lm_head=True).loss.item() == pytest.approx(stock(**batch).loss.item(), rel=1e-5)
 
 
 def test_the_probe_catches_a_model_that_ignores_positions():
