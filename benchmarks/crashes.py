@@ -1,6 +1,6 @@
 """Kills runs at seeded moments, and checks that each still ends with an undisturbed run's weights, bit for bit.
 
-    python benchmarks/crashes.py [--methods sft dpo vlm mlm speech] [--kills 10] [--seed 0]
+    python benchmarks/crashes.py [--methods sft dpo grpo vlm mlm speech] [--kills 10] [--seed 0]
 
 Each method trains a tiny random model twice, as `tuneyard run` on a real Prefect server, and pushes to the stand-in
 Hub. The second run gets SIGKILL `--kills` times: on a trainer, the launcher or the flow. A killed flow is started
@@ -34,7 +34,7 @@ from support import speech, tiny, tiny_vlm
 from support.hub_server import HubServer
 from support.servers import prefect_server_at, unused_port
 
-METHODS = ("sft", "dpo", "vlm", "mlm", "speech")
+METHODS = ("sft", "dpo", "grpo", "vlm", "mlm", "speech")
 STEPS, STEPS_BETWEEN_SAVES = 96, 4
 _MARK = "TUNEYARD_CRASHES_MARK"
 
@@ -84,6 +84,8 @@ def write_recipe(method: str, folder: Path) -> None:
         rows = tiny_vlm.picture_rows(folder, 70) if method == "vlm" else tiny.colour_rows(70)
     if method == "dpo":
         rows = [{"prompt": row["prompt"], "chosen": row["completion"], "rejected": "It is red."} for row in rows]
+    if method == "grpo":
+        recipe["grpo"] = {"rewards": "chrf", "num_generations": 2, "max_new_tokens": 6, "beta": 0.1}
     if method == "speech":
         rows = [speech.prepared_row(folder, number) for number in range(70)]
         recipe["data"] |= {"codec": None, "codebook_size": 16}

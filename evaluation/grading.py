@@ -89,7 +89,7 @@ def add_metrics(score: RowScore, metrics: Sequence[Metric], row: SampleRow) -> N
     if score.answer is None:
         return
     for metric in metrics:
-        if score.reference is None and metric.needs_reference:
+        if metric.needs_reference and not (score.reference or answer_of(row.content)):
             continue
         if (value := metric.score(*metric.arguments(score, row.content))) is not None:
             score.values[metric.name] = value
