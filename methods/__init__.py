@@ -15,6 +15,7 @@ from ..recipes.methods import recipe_class
 if TYPE_CHECKING:
     from ..data.rows import Encoder, RowFormat
     from ..evaluation.scoring import Scoring
+    from ..models.footprint import FrozenModel
     from ..models.loading import Loading
     from ..store.prepared import PreparedData
     from ..store.records import RowScore, StartingModel
@@ -70,6 +71,8 @@ class Method:
     predict: Callable[[Any, Any, Any, Request], list[Prediction]]  # (recipe, model, processor, request)
     shares_prefixes: bool = False
     packs_rows: Callable[[Any], bool] = lambda model: False  # whether the trainer runs this model without padding
+    # (recipe, starting model, processor) -> other models that training holds, without their weights
+    frozen_models: Callable[[Any, "StartingModel", Any], list["FrozenModel"]] = lambda recipe, start, processor: []
     # What a model predicts beside its tokenizer's tokens, from its processor. Losses compare only where it is equal.
     targets: Callable[[Any], Any] = lambda processor: None
     # (the metrics of a model, those of the starting model) -> warnings. The second are empty where nothing is trained.

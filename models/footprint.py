@@ -1,8 +1,9 @@
 """Estimates the memory that training takes, from a model's shapes. Its weights need not be loaded."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from peft.tuners.lora import LoraLayer, ParamWrapper
 from torch import nn
@@ -38,7 +39,16 @@ class Footprint:
         return self.fixed + tokens * self.per_token
 
 
-def footprint(model: Any, recipe: Recipe, hardware: Hardware | None = None) -> Footprint:
+class FrozenModel(NamedTuple):
+    """A model that is held beside the trained one, such as a teacher. Its passes leave nothing for the backward."""
+
+    model: Any
+    quantization: str
+
+
+def footprint(
+    model: Any, recipe: Recipe, hardware: Hardware | None = None, beside: Sequence[FrozenModel] = ()
+) -> Footprint:
     """`model` is ready to train, with its adapter. By default, the hardware is this process's."""
     hardware = hardware or Hardware.of_this_process(recipe)
     model = without_adapter(model)
@@ -50,12 +60,13 @@ def footprint(model: Any, recipe: Recipe, hardware: Hardware | None = None) -> F
     merged_experts = hardware.dtype.itemsize * sum(
         math.prod(module.get_param().shape) for module in model.modules() if isinstance(module, ParamWrapper)
     )
+    others = sum(_frozen_bytes(one, hardware) for one in beside)
     return Footprint(
-        fixed=int(LIBRARIES + _weights_and_state(model, recipe, hardware, layers) + merged_experts),
+        fixed=int(LIBRARIES + _weights_and_state(model, recipe, hardware, layers) + merged_experts + others),
         per_token=int(activations),
         per_token_checkpointed=int(1.5 * activations / layers + layers * hidden * _state_width(recipe, hardware)),
         saved_by_checkpointing=int(merged_experts * max(0, 1 - 2 / layers)),
-        stored_quantised=_quantization(model, recipe) != recipe.model.quantization,
+        stored_quantised=_quantization(model, recipe.model.quantization) != recipe.model.quantization,
     )
 
 
@@ -65,15 +76,14 @@ class _Weights:
     trained: int = 0  # parameters
 
 
-def _weights_by_part(model: Any, recipe: Recipe, width: int) -> tuple[_Weights, _Weights, _Weights]:
+def _weights_by_part(model: Any, quantization: str, stored: int) -> tuple[_Weights, _Weights, _Weights]:
     """Those of the embeddings and the head, of towers for images or sound, and of the decoder's layers."""
     ends = filter(None, (model.get_input_embeddings(), model.get_output_embeddings()))
     in_ends = {id(weights) for module in ends for weights in module.parameters()}
     in_text = {id(weights) for weights in _text_model(model).parameters()}
     # bitsandbytes replaces linear layers only. Experts are not, and keep their 16 bits.
     linear = {id(module.weight) for module in model.modules() if isinstance(module, nn.Linear | Conv1D)} - in_ends
-    packed = _QUANTISED_BYTES.get(_quantization(model, recipe))
-    stored = width if recipe.lora.enabled else 4
+    packed = _QUANTISED_BYTES.get(_quantization(model, quantization))
     outer, towers, decoder = _Weights(), _Weights(), _Weights()
     for weights in model.parameters():
         part = outer if id(weights) in in_ends else decoder if id(weights) in in_text else towers
@@ -86,7 +96,9 @@ def _weights_by_part(model: Any, recipe: Recipe, width: int) -> tuple[_Weights, 
 
 def _weights_and_state(model: Any, recipe: Recipe, hardware: Hardware, layers: int) -> float:
     width, ranks = hardware.dtype.itemsize, hardware.processes
-    outer, towers, decoder = parts = _weights_by_part(model, recipe, width)
+    outer, towers, decoder = parts = _weights_by_part(
+        model, recipe.model.quantization, width if recipe.lora.enabled else 4
+    )
     frozen, trained = sum(part.frozen_bytes for part in parts), sum(part.trained for part in parts)
     # A trained weight and its gradient are float32. Autocast keeps a 16-bit copy for the backward pass.
     state, cast = 8 + _optimizer_bytes(recipe), width if width < 4 else 0
@@ -108,12 +120,19 @@ def _weights_and_state(model: Any, recipe: Recipe, hardware: Hardware, layers: i
     return whole + (outer.trained + decoder.trained) * state / ranks + gathered
 
 
-def _quantization(model: Any, recipe: Recipe) -> str:
-    """The recipe's, unless the model's files are quantised already, by bitsandbytes, GPTQ or AWQ."""
+def _quantization(model: Any, asked: str) -> str:
+    """What is asked for, unless the model's files are quantised already, by bitsandbytes, GPTQ or AWQ."""
     stored = getattr(model.config, "quantization_config", None) or {}
     stored = stored if isinstance(stored, dict) else stored.to_dict()
     bits = 4 if stored.get("load_in_4bit") else 8 if stored.get("load_in_8bit") else stored.get("bits")
-    return ("4bit" if bits <= 4 else "8bit") if bits else recipe.model.quantization
+    return ("4bit" if bits <= 4 else "8bit") if bits else asked
+
+
+def _frozen_bytes(frozen: FrozenModel, hardware: Hardware) -> float:
+    parts = _weights_by_part(frozen.model, frozen.quantization, hardware.dtype.itemsize)
+    (outer, towers, decoder), config = (part.frozen_bytes for part in parts), frozen.model.config.get_text_config()
+    share = 1 / hardware.processes + 3 / getattr(config, "num_hidden_layers", 12) if hardware.sharded else 1
+    return outer + towers + decoder * min(share, 1)
 
 
 def _text_model(model: Any) -> Any:

@@ -88,6 +88,7 @@ class Run:
     checkpoints = path_in_folder(mirror.CHECKPOINTS)
     staged_uploads = path_in_folder("checkpoints/.uploading")
     reference = path_in_folder("reference")
+    teacher_answers = path_in_folder("teacher_answers.jsonl")
     recipe_file = path_in_folder("recipe.yaml")
     log = path_in_folder("train.log")
     export_log = path_in_folder("export.log")

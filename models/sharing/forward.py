@@ -22,7 +22,7 @@ from ..adapters import without_adapter
 from ..devices import computes_exactly
 from ..transfer import to_device
 from . import stateful
-from .head import PER_TOKEN, score_labels
+from .head import PER_TOKEN, score_labels, states_at
 from .layout import IGNORED as IGNORED
 from .layout import Layout, TreeLayout, up_to_last_label
 from .long_rope import factors_by_row, longest_short_row
@@ -32,6 +32,8 @@ logger = logging.getLogger(__name__)
 
 # The argument by which a caller hands over a layout that it made ahead.
 LAYOUT = "tuneyard_layout"
+# The argument for a function that takes the head's place. It gets the state before each label, in reading order.
+HEAD = "tuneyard_head"
 _ATTENTION_LAYERS = ("full_attention", "sliding_attention", "chunked_attention", "hybrid")
 _FEED_FORWARD_LAYERS = ("mlp", "moe")
 _PROBE_TOKENS = 12
@@ -188,7 +190,7 @@ def _probe(model: Any, sharing: Sharing) -> str | None:
 def _shared_forward(fused_forward: Callable[..., Any], signature: Any, sharing: Sharing) -> Callable[..., Any]:
     @functools.wraps(signature)  # `generate` checks its arguments against the signature
     def forward(model: Any, *args: Any, **inputs: Any) -> Any:
-        layout = inputs.pop(LAYOUT, None)
+        layout, head = inputs.pop(LAYOUT, None), inputs.pop(HEAD, None)
         if not inputs.get("fused_lm_head"):
             return fused_forward(*args, **inputs)
         inputs = {name: value for name, value in inputs.items() if value is not None}
@@ -203,6 +205,8 @@ def _shared_forward(fused_forward: Callable[..., Any], signature: Any, sharing: 
         sharing.computed_tokens += inputs["input_ids"].numel()
         places, labels = to_device(layout.places, device), to_device(layout.labels, device)
         with factors_by_row(model, to_device(layout.is_long, device)) if layout.is_long.any() else nullcontext():
+            if head:
+                return head(states_at(model, inputs, to_device(layout.places[layout.pair_at[layout.labelled]], device)))
             output, router_logits = score_labels(model, fused_forward, inputs, places, labels, sharing.temperature)
         output = _in_padded_rows(output, layout)
         return _with_balancing_loss(output, router_logits, copies, sharing.config) if balances else output

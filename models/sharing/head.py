@@ -65,6 +65,13 @@ def score_labels(
         return fused_forward(**inputs, shift_labels=labels[None]), tuple(router_logits)
 
 
+def states_at(model: Any, inputs: dict[str, Any], places: Tensor) -> Tensor:
+    """The last hidden states, (len(places), hidden), for a caller with a head of its own. That may be one of TRL's."""
+    _do_without_triton_if_it_fails(places.device)
+    inputs = {name: value for name, value in inputs.items() if name != "fused_lm_head"} | {"use_cache": False}
+    return model.base_model(**inputs).last_hidden_state.flatten(0, 1).index_select(0, places)
+
+
 @cache
 def _do_without_triton_if_it_fails(device: torch.device) -> None:
     """On a GPU, TRL's head is a Triton kernel. Triton builds its launcher with a C compiler, which slim images lack."""
