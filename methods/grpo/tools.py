@@ -8,8 +8,8 @@ from transformers.utils import get_json_schema
 from ...data.chat.messages import Message
 from ...data.chat.parsing import parse_without_parser
 from ...data.chat.template import ChatTemplate
-from ...data.chat.tokens import token_ids
-from ...errors import UserError
+from ...data.chat.tokens import decode, token_ids
+from ...errors import BadRow, UserError
 from ...evaluation.user_calls import TimedOut, call_in_time
 from ...recipes.grpo import GRPOSettings
 from ...recipes.user_code import import_object
@@ -26,7 +26,13 @@ class Toolbox:
         self._functions = dict(zip((one["function"]["name"] for one in self.schemas), functions.values(), strict=True))
         if self.schemas:
             # A template that cannot show a result is found before training.
-            self.result_ids([{"role": "tool", "name": next(iter(self._functions)), "content": "1"}], {})
+            try:
+                self.result_ids([{"role": "tool", "name": next(iter(self._functions)), "content": "1"}], {})
+            except (BadRow, UserError, ValueError) as error:
+                raise UserError(
+                    f"{_KEY}: the chat template cannot write a tool call and its result. Set data.chat_template to "
+                    "chatml, or to a Jinja file that can."
+                ) from error
 
     def added_to(self, content: dict[str, Any]) -> dict[str, Any]:
         """The row with our schemas beside its own. Where both have a name, the row's schema stays."""
@@ -62,7 +68,10 @@ class Toolbox:
         """
         marked = self._after_calls([result | {"content": _RESULT} for result in results], content)
         before = marked[: marked.index(_RESULT)]
-        start = max(before.rfind(stop) + len(stop) for stop in self._template.stop_tokens if stop in before)
+        # OLMo 3 ends only a dialogue's last turn with its stop token, and the others with another.
+        between_turns = token_ids(self._tokenizer, self._template.endings.next_question)[:1]
+        stops = [stop for stop in self._template.stop_tokens if stop in before]
+        start = max(before.rindex(stop) + len(stop) for stop in stops or [decode(self._tokenizer, between_turns)])
         return token_ids(self._tokenizer, self._after_calls(results, content)[start:])
 
     def _after_calls(self, results: list[Message], content: dict[str, Any]) -> str:
