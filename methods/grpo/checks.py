@@ -14,7 +14,7 @@ from ...recipes.grpo import REWARD
 from ...reports.wording import number
 from ...store.prepared import PreparedData
 from .. import Trial
-from .encoding import prompt_ids
+from ..chat.prompt_encoding import prompt_ids
 from .loss import check_extra
 from .rollouts import Policy, Rollout
 

@@ -6,15 +6,14 @@ from typing import Any
 
 import pyarrow as pa
 
-from ...data.chat.messages import Message
-from ...data.chat.template import Dialogue
-from ...data.chat.tokens import TokenSequence, decode, dialogue_tokens, limited_ids, prompt_too_long
+from ...data.chat.tokens import decode
 from ...data.rows import Encoded
 from ...models.tokenizers import load_tokenizer
 from ...recipes import GRPORecipe
 from ...store.records import RowText
 from .. import Encoding
 from ..chat.encoding import SequenceEncoder, build_tokenizer
+from ..chat.prompt_encoding import as_context, prompt_ids, prompt_sequence
 from .tools import Toolbox
 
 
@@ -40,13 +39,13 @@ class PromptEncoder(SequenceEncoder):
 
     def encode(self, content: dict[str, Any]) -> Encoded:
         turns, has_reference = content.get("messages") or content["prompt"], "messages" in content
-        context = [_as_context(turn) for turn in turns[: len(turns) - has_reference]]
+        context = [as_context(turn) for turn in turns[: len(turns) - has_reference]]
         if self.settings.tools and has_reference:
             # The calls that led to the reference are for the model to make.
             asked = [at for at, turn in enumerate(context) if turn["role"] == "user"]
             context = context[: asked[-1] + 1] if asked else context
         dialogue = self.template.dialogue(context + turns[len(turns) - has_reference :], self.toolbox.added_to(content))
-        sequence, reference, warnings = (self._with_reference if has_reference else self._alone)(dialogue)
+        sequence, reference, warnings = prompt_sequence(self, dialogue, has_reference)
         prompt = sequence.spans[0][0]
         room = min(self.settings.max_new_tokens, self.max_length - prompt)
         if room < self.settings.max_new_tokens:
@@ -66,26 +65,6 @@ class PromptEncoder(SequenceEncoder):
     def show(self, record: dict[str, Any]) -> RowText:
         """The loss is on answers that are not sampled yet."""
         return RowText(text=decode(self.tokenizer, prompt_ids(record)), trained=[])
-
-    def _with_reference(self, dialogue: Dialogue) -> tuple[TokenSequence, str, tuple[str, ...]]:
-        turn = self.template.turn(dialogue)
-        tokens = dialogue_tokens(self.tokenizer, dialogue.messages, lambda turns: turn, self.max_length)
-        return tokens.sequences[0], turn.answer, tokens.warnings
-
-    def _alone(self, dialogue: Dialogue) -> tuple[TokenSequence, None, tuple[str, ...]]:
-        text, warnings = self.template.prompt(dialogue)
-        ids = limited_ids(self.tokenizer, text, self.max_length)
-        if len(ids) >= self.max_length:
-            raise prompt_too_long(f"{len(ids):,} or more", self.max_length)
-        return TokenSequence(ids, [(len(ids), len(ids))]), None, warnings
-
-
-def prompt_ids(record: dict[str, Any]) -> list[int]:
-    return record["ids"][0][: record["spans"][0][0][0]]
-
-
-def _as_context(turn: Message) -> Message:
-    return turn | {"weight": 0} if turn["role"] == "assistant" else turn
 
 
 ENCODING = Encoding(build_processor=build_tokenizer, load_processor=load_tokenizer, encoder=PromptEncoder)

@@ -9,7 +9,7 @@ from ...evaluation.heartbeat import beat
 from ...evaluation.judge import Ask, case_of, judge_rows
 from ...evaluation.rewards import Answered, add_grade
 from ...integrations.chat_endpoint import ChatClient
-from ...recipes import GRPORecipe
+from ...recipes import Recipe
 from ...store.records import Scores
 from ...store.replies import ReplyCache
 from ..chat import judges
@@ -19,7 +19,7 @@ from ..chat.local_judge import LocalJudge
 class Judge:
     """Its replies are cached, so the steps that a crash undid get the same grades again."""
 
-    def __init__(self, recipe: GRPORecipe, budget: int) -> None:
+    def __init__(self, recipe: Recipe, budget: int) -> None:
         self._recipe, self._settings = recipe, judges.judge_settings(recipe)
         self._ask: Ask
         if self._settings.base_url:

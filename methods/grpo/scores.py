@@ -8,7 +8,7 @@ from ...evaluation.scoring import Scoring
 from ...recipes import GRPORecipe
 from ...store.records import RowScore
 from ..chat.encoding import sequences_of
-from .encoding import prompt_ids
+from ..chat.prompt_encoding import prompt_ids
 from .rollouts import Policy, Rollout
 
 _ROWS_AT_ONCE = 256

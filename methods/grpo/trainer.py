@@ -28,8 +28,8 @@ from ...training.arguments import trainer_options
 from ...training.order import StepRows
 from ...training.setup import TrainingSetup
 from ...training.trainer import StepTrainer
+from ..chat.prompt_encoding import prompt_ids
 from .advantages import advantages, are_equal
-from .encoding import prompt_ids
 from .judging import Judge
 from .loss import MEANS_OVER_TOKENS, GRPOLoss, loss_arguments
 from .reference import StartingPolicy
