@@ -26,7 +26,7 @@ test: $(INSTALLED)
 
 # The oldest version that pyproject.toml allows of each dependency, in an environment of its own.
 floors: FLOORS ?= $(VENV)/floors
-floors: ARGS ?= tests/flows/test_pipeline.py tests/data tests/models tests/methods
+floors: ARGS ?= tests/data/files/test_readers.py tests/methods/sft/test_sft_training.py tests/models/sharing tests/training
 floors: $(INSTALLED)
 	$(BIN)/python -m pip install --quiet uv
 	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python $(FLOORS)
