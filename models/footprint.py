@@ -32,6 +32,7 @@ class Footprint:
     per_token_checkpointed: int
     saved_by_checkpointing: int = 0  # the part of `fixed` that checkpointing frees
     stored_quantised: bool = False  # the model's files hold packed weights, whatever the recipe asks for
+    mostly_experts: bool = False  # so that quantisation saves little
 
     def peak(self, tokens: int, checkpointing: bool) -> int:
         if checkpointing:
@@ -67,7 +68,14 @@ def footprint(
         per_token_checkpointed=int(1.5 * activations / layers + layers * hidden * _state_width(recipe, hardware)),
         saved_by_checkpointing=int(merged_experts * max(0, 1 - 2 / layers)),
         stored_quantised=_quantization(model, recipe.model.quantization) != recipe.model.quantization,
+        mostly_experts=_is_mostly_experts(model),
     )
+
+
+def _is_mostly_experts(model: Any) -> bool:
+    """A layer's routed experts are stacked, in weights of three dimensions."""
+    stacked = sum(weights.numel() for weights in model.parameters() if weights.ndim == 3)
+    return 2 * stacked > sum(_count(weights) for weights in model.parameters())
 
 
 @dataclass

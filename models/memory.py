@@ -9,6 +9,8 @@ from .footprint import Footprint, footprint
 from .hardware import Hardware
 
 _USABLE = 0.8
+# Weights may take that share alone. A GPU that then took one row at a time would mostly wait for its memory.
+_USABLE_OF_THE_REST = 1 / 3
 # The estimate may be this much too high, so only a plan that exceeds the memory by more is refused.
 _ERROR = 1.15
 # Past these, a larger micro-batch is no faster.
@@ -54,7 +56,9 @@ def plan_memory(cost: Footprint, recipe: Recipe, longest_row: int, hardware: Har
     tokens = compute.micro_batch_tokens
     if tokens == "auto":
         per_token = cost.per_token_checkpointed if checkpointing else cost.per_token
-        fitting = int((usable - cost.peak(0, checkpointing)) / per_token)
+        fixed = cost.peak(0, checkpointing)
+        spare = _USABLE_OF_THE_REST * (hardware.memory - fixed) if hardware.kind == "cuda" else 0
+        fitting = int(max(usable - fixed, spare) / per_token)
         enough = _ENOUGH_TOKENS.get(hardware.kind, _ENOUGH_TOKENS_ELSEWHERE)
         # The longest row runs in any case. Room past it lets rows that share a long prompt run together.
         tokens = max(longest_row, min(fitting, max(enough, longest_row + enough // 2)))
@@ -68,8 +72,19 @@ def shortage(cost: Footprint, recipe: Recipe, longest_row: int, hardware: Hardwa
     needed = cost.peak(longest_row, checkpointing)
     if needed <= _ERROR * hardware.memory or compute.micro_batch_tokens != "auto" or _may_need_less(recipe):
         return None
+    return (
+        f"Training needs about {needed / 1e9:.1f} GB on {hardware}, which has {hardware.memory / 1e9:.1f} GB. "
+        f"{remedies(cost, recipe, longest_row, hardware)} To try anyway, set compute.micro_batch_tokens to a number."
+    )
+
+
+def remedies(cost: Footprint, recipe: Recipe, longest_row: int, hardware: Hardware) -> str:
+    """A sentence on what would help a training that does not fit."""
+    checkpointing = recipe.compute.activation_checkpointing is not False
+    if cost.peak(longest_row, checkpointing) <= hardware.memory and recipe.compute.micro_batch_tokens != "auto":
+        return "Lower compute.micro_batch_tokens, or set it to auto."
     rows_decide = cost.peak(0, checkpointing) <= hardware.memory
-    can_be_packed = recipe.model.quantization != "4bit" and not cost.stored_quantised
+    can_be_packed = recipe.model.quantization != "4bit" and not cost.stored_quantised and not cost.mostly_experts
     fixes = {
         "set compute.activation_checkpointing: auto": rows_decide and not checkpointing,
         "lower data.max_length": rows_decide,
@@ -79,10 +94,7 @@ def shortage(cost: Footprint, recipe: Recipe, longest_row: int, hardware: Hardwa
     }
     larger = "use more GPUs or larger ones" if hardware.kind == "cuda" else "use a larger machine"
     advice = ", ".join([*(fix for fix, helps in fixes.items() if helps), f"or {larger}"]).removeprefix("or ")
-    return (
-        f"Training needs about {needed / 1e9:.1f} GB on {hardware}, which has {hardware.memory / 1e9:.1f} GB. "
-        f"{advice[0].upper()}{advice[1:]}. To try anyway, set compute.micro_batch_tokens to a number."
-    )
+    return f"{advice[0].upper()}{advice[1:]}."
 
 
 def _may_need_less(recipe: Recipe) -> bool:

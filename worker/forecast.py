@@ -12,7 +12,7 @@ from ..models.adapters import count_parameters
 from ..models.footprint import footprint
 from ..models.hardware import Hardware
 from ..models.loading import META
-from ..models.memory import plan_memory, shortage, with_strategy
+from ..models.memory import plan_memory, remedies, shortage, with_strategy
 from ..models.micro_batches import BatchItem, cut, cut_packed, unshared_tokens
 from ..models.sharing.forward import config_obstacle
 from ..models.sharing.trie import count_nodes
@@ -90,7 +90,9 @@ def forecast(recipe: Recipe, start: StartingModel, data: PreparedData, hardware:
     if problem := shortage(cost, recipe, longest, hardware):
         found.append(problem)
     elif peak > hardware.memory:
-        found.append("It is unlikely to fit here. Lower data.max_length, or set model.quantization: 4bit.")
+        found.append(f"It is unlikely to fit. {remedies(cost, recipe, longest, hardware)}")
+    if recipe.model.quantization != "none" and cost.mostly_experts:
+        found.append("model.quantization saves little here: most of the weights are experts, which it does not pack.")
     if efficiency < _LOW_EFFICIENCY:
         found.append(
             f"train.batch_size is {recipe.train.batch_size}, which is too small for {ranks} devices: they would do the "

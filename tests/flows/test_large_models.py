@@ -17,9 +17,9 @@ LLAMA_70B = {"hidden_size": 8192, "intermediate_size": 28672, "num_hidden_layers
 LLAMA_1B = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16, "num_attention_heads": 32}
 
 
-def without_weights(folder, sizes):
+def without_weights(folder, sizes, family="llama"):
     config = AutoConfig.for_model(
-        "llama", vocab_size=128256, num_key_value_heads=8, max_position_embeddings=8192, **sizes
+        family, vocab_size=128256, num_key_value_heads=8, max_position_embeddings=8192, **sizes
     )
     config.save_pretrained(folder)
     make_tokenizer().save_pretrained(folder)
@@ -41,6 +41,16 @@ def test_the_70b_recipe_fits_the_gpus_that_it_names_and_not_one_of_them(tuneyard
     assert not any("GB" in warning for warning in plan["warnings"])
     alone = tuneyard("check", *arguments, "--gpu", "H100").json
     assert "on one GPU, which has 80.0 GB. Set model.quantization: 4bit, or use more GPUs" in alone["warnings"][-1]
+
+
+def test_check_gives_only_advice_that_would_help_a_model_of_experts(tuneyard, sft_recipe, tmp_path):
+    sft_recipe()
+    arguments = ["colours.yaml", f"model.name={without_weights(tmp_path / 'model', LLAMA_1B, 'mixtral')}", "--json"]
+    # Its weights take 14.3 GB, of which the experts have 12.9.
+    plan = tuneyard("check", *arguments, "--gpu", "15GB").json
+    assert plan["warnings"][-1] == "It is unlikely to fit. Use more GPUs or larger ones."
+    packed = tuneyard("check", *arguments, "model.quantization=4bit", "--gpu", "H100").json
+    assert "model.quantization saves little" in packed["warnings"][-1]
 
 
 def test_check_warns_when_the_devices_would_mostly_repeat_a_shared_prompt(tuneyard, sft_recipe):

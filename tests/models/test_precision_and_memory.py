@@ -5,7 +5,7 @@ from tuneyard.errors import UserError
 from tuneyard.models.devices import compute_dtype
 from tuneyard.models.footprint import Footprint
 from tuneyard.models.hardware import Hardware
-from tuneyard.models.memory import plan_memory, shortage
+from tuneyard.models.memory import plan_memory, remedies, shortage
 from tuneyard.recipes.base import ModelSettings
 
 
@@ -36,6 +36,19 @@ def test_activations_are_recomputed_only_when_the_longest_row_would_not_fit(
     # Four fifths of 10,000 bytes, less the fixed 1,000, leave 7,000.
     plan = plan_memory(COST, sft_recipe(), longest_row, SMALL_GPU)
     assert (plan.micro_batch_tokens, plan.activation_checkpointing) == (tokens, checkpointing)
+
+
+def test_a_gpu_that_the_weights_nearly_fill_still_takes_several_rows_at_once(sft_recipe):
+    heavy = Footprint(fixed=8500, per_token=10, per_token_checkpointed=5)
+    # A third of the 1,500 bytes that are left.
+    assert plan_memory(heavy, sft_recipe(), 10, SMALL_GPU).micro_batch_tokens == 100
+    assert plan_memory(heavy, sft_recipe(), 10, Hardware("cpu", 10_000, torch.float32)).micro_batch_tokens == 10
+
+
+def test_a_micro_batch_that_was_set_too_large_is_named_as_the_cause(sft_recipe):
+    recipe = sft_recipe("compute.micro_batch_tokens=4096")
+    assert remedies(COST, recipe, 100, SMALL_GPU).startswith("Lower compute.micro_batch_tokens")
+    assert remedies(COST, recipe, 3000, SMALL_GPU).startswith("Lower data.max_length")
 
 
 def test_a_row_is_refused_only_past_the_estimates_error_and_unless_the_user_insists(sft_recipe):
