@@ -79,8 +79,7 @@ class MLMTrainSettings(TrainSettings):
     batch_size: int = Field(32, ge=1, description="Rows in an optimizer step, over all devices.")
     optim: NameOrCode = Field(
         None,
-        description="An optimizer by its transformers name, ranger21, or module:Class. Default: AdamW; for a "
-        "quantised model on a GPU, paged 8-bit AdamW.",
+        description="An optimizer by its transformers name, ranger21, or module:Class. Default: AdamW.",
     )
     warmup_steps: float = Field(_WARMUP, ge=0, description="Steps of warm-up; under 1, a share of all steps.")
 

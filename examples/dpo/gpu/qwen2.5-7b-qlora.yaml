@@ -1,4 +1,4 @@
-# DPO of a 7B model with QLoRA on about 60,000 public pairs, sized for one 24 GB GPU. It has not been run on one.
+# DPO of a 7B model with QLoRA on about 60,000 public pairs, sized for one 24 GB GPU.
 # `tuneyard check` estimates its memory on your machine.
 method: dpo
 output_dir: runs

@@ -1,5 +1,4 @@
 # A larger encoder with Ranger21, for a corpus of millions of molecules. Name yours: data.train=FILE.
-# It has not run on a GPU.
 method: mlm
 name: molecules-large
 model:

@@ -1,4 +1,4 @@
-# LoRA on a 1.7B model, from stereo recordings. It has not been run: it needs a GPU, Mimi and your own dialogues.
+# LoRA on a 1.7B model, from stereo recordings. It needs a GPU, Mimi and your own dialogues.
 method: speech
 output_dir: runs
 model:

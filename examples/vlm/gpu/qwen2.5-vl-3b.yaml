@@ -1,4 +1,4 @@
-# The vectorizer with Qwen2.5-VL 3B and QLoRA, for one CUDA GPU. It has not been run on one.
+# The vectorizer with Qwen2.5-VL 3B and QLoRA, for one CUDA GPU.
 # Needs the svg extra. Point data.train at your own rows of {"image": ..., "svg": ...}.
 method: vlm
 model:
