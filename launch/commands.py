@@ -73,6 +73,9 @@ def leased_command(topology: Topology) -> Iterator[Command]:
         elif processes * topology.machines > 1:
             # accelerate starts several CPU ranks only when it is asked for several GPUs and told to use the CPU.
             env["ACCELERATE_USE_CPU"] = "true"
+            if topology.sharded and "MALLOC_MMAP_THRESHOLD_" not in os.environ:
+                # glibc would keep the holes that gathered layers leave between the shards.
+                env.setdefault("MALLOC_MMAP_THRESHOLD_", str(2**20))
         if "OMP_NUM_THREADS" not in os.environ:
             # Left alone, the launcher gives each process one thread.
             env.setdefault("OMP_NUM_THREADS", str(max(1, usable_cores() // processes)))

@@ -129,7 +129,7 @@ def load_pretrained(model_class: Any, loading: Loading) -> Any:
             _drop_idle_settings(generation)
     # Their probe reads whole weights.
     if loading.fused_kernels == "auto" and device.type == "cuda" and not loading.sharded:
-        try_hub_kernels(model, may_fetch=loading.from_hub)
+        try_hub_kernels(model, may_fetch=loading.from_hub, computes_in=loading.trained_in or loading.dtype)
     return model
 
 

@@ -92,11 +92,11 @@ class SavingTrainer(ResumingTrainer):
             if self.on_checkpoint:
                 self.on_checkpoint(checkpoint)
 
-    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+    def save_model(self, output_dir: str, *arguments: Any, **options: Any) -> None:
         if self.args.should_save and self.trains_shards:
             self.processing_class.save_pretrained(output_dir)
         elif self.args.should_save:
-            super().save_model(output_dir, _internal_call)
+            super().save_model(output_dir, *arguments, **options)
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
         if not self.trains_shards:
