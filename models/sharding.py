@@ -115,6 +115,9 @@ class Sharder:
         else:
             # Every pass calls the decoder, whereas PEFT and generation go around the model's own hooks.
             root, whole = model.get_submodule(path.rpartition(".")[0]), set(model.parameters())
+            # FSDP takes several dtypes in one layer only if they are frozen, and many routers stay in float32.
+            for weights in whole:
+                weights.requires_grad_(weights.requires_grad and not isinstance(weights, DTensor))
         self._shard(root, {weights for weights in whole if not isinstance(weights, DTensor)}, is_root=True)
         # The Trainer then neither moves the model nor wraps it in DDP.
         model._is_distributed_loading_by_transformers = True

@@ -15,6 +15,9 @@ WORDS_IN_SOURCES = [
     ("transformers.modeling_utils", "self._supports_flex_attn"),
     ("transformers.modeling_utils", "._supports_attention_backend"),
     ("transformers.modeling_utils", "self._no_split_modules"),
+    ("transformers.core_model_loading", '"HF_DEACTIVATE_ASYNC_LOAD"'),
+    ("transformers.distributed.fsdp", '"_is_fsdp_managed_module"'),
+    ("transformers.modeling_utils", "backend=backend)"),
     ("transformers.utils.chat_template_utils", "def _get_template_variables("),
     ("prefect.server.api.server", '"uvicorn",'),
 ]

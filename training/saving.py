@@ -95,6 +95,8 @@ class SavingTrainer(ResumingTrainer):
     def save_model(self, output_dir: str, *arguments: Any, **options: Any) -> None:
         if self.args.should_save and self.trains_shards:
             self.processing_class.save_pretrained(output_dir)
+            # A resume reads from it whether the weights have the names of the language model alone.
+            self.model.config.save_pretrained(output_dir)
         elif self.args.should_save:
             super().save_model(output_dir, *arguments, **options)
 

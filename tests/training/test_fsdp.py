@@ -17,6 +17,7 @@ from support.tiny import colour_rows, make_tokenizer, save_model, write_colours,
 from support.tiny_vlm import mixed_rows, vlm_recipe
 from tuneyard.errors import Interrupted, UserError
 from tuneyard.integrations.hub_checkpoints import CheckpointUploader
+from tuneyard.models.text_class import was_trained_as_text
 from tuneyard.recipes import load_recipe
 from tuneyard.recipes.base import HubSettings
 from tuneyard.store.checkpoints import all_checkpoints, is_whole
@@ -67,7 +68,7 @@ def recipe_of(folder, kind, *overrides):
         values = {"method": "mlm", "output_dir": "runs", "model": {"name": "base"}, "data": {"train": "rows.jsonl"}}
         (folder / "mlm.yaml").write_text(yaml.safe_dump(values))
         return load_recipe(folder / "mlm.yaml", overrides)
-    if kind == "qwen3_moe":
+    if kind in ("qwen3_moe", "glm4_moe"):
         # The balancing loss is a micro-batch's own, so it depends on how a step is cut.
         save_family(base, kind, router_aux_loss_coef=0.0)
     else:
@@ -133,6 +134,9 @@ def runs(tmp_path_factory):
     checkpoint = all_checkpoints(begun.run.checkpoints)[-1]
     as_accelerate_saved_it(checkpoint, AutoModelForCausalLM.from_pretrained(checkpoint))
     add("16 bits", "sft", FULL, *SGD, "model.dtype=bfloat16", "train.max_steps=1", watch="reductions")
+    mixed = add("float32 router", "glm4_moe", "model.dtype=bfloat16", "train.max_steps=1", "evaluate.max_rows=1")
+    runs.scoring["float32 router"] = mixed.scoring_job()
+    tasks["float32 router, scoring"] = runs.scoring["float32 router"], {}
     add("slow disk", *CASES["full"], watch="slow disk")
     tasks["full disk, resumed"] = add("full disk", *CASES["full"], watch="full disk").job(), {}
     add("8-bit optimizer", "sft", FULL, "train.optim=adamw_bnb_8bit")
@@ -200,6 +204,17 @@ def test_sharded_scoring_gives_the_scores_and_answers_of_one_process(runs, name)
         assert [row.answer for row in sharded.rows] == [row.answer for row in alone.rows] != []
         for ours, theirs in zip(sharded.rows, alone.rows, strict=True):
             assert ours.values == pytest.approx({key: theirs.values[key] for key in ours.values}, abs=1e-4)
+
+
+def test_a_model_in_16_bits_whose_router_stays_in_float32_is_scored_sharded(runs):
+    job = runs.scoring["float32 router"]
+    for role, alone in zip(job.plan.roles, runs.sharded["float32 router"].evaluate(), strict=True):
+        assert job.answers(job.plan.test, role).metrics["loss"] == pytest.approx(alone.metrics["loss"], rel=0.01)
+
+
+def test_a_sharded_checkpoint_of_a_language_model_alone_is_known_as_one(runs, tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps({"vision_config": {}, "text_config": {}}))
+    assert was_trained_as_text(all_checkpoints(runs.sharded["full"].run.checkpoints)[-1], tmp_path)
 
 
 def test_the_released_model_is_an_ordinary_folder_of_several_files(runs):
