@@ -12,6 +12,7 @@ from ..errors import Interrupted
 from ..launch.commands import training_command
 from ..launch.launcher import launch
 from ..models.devices import compute_dtype, current_device
+from ..store.checkpoints import all_checkpoints
 from ..worker import train
 from ..worker.jobs import TrainJob
 from .jobs import LocalChannel, scratch_recipe, training_job
@@ -25,7 +26,7 @@ _SGD = ("train.optim=sgd", "train.max_grad_norm=0", "train.lr_scheduler_type=con
 _FLOAT32_ERROR = 1e-3
 # In 16 bits, we may be this many times as far from float32 as plain training in 16 bits is.
 _TIMES_PLAIN = 3
-# A loss is one number, whose rounding errors can cancel by luck. So it has a fixed limit in 16 bits.
+# A loss is one number, whose rounding errors can cancel by luck. So in 16 bits its limit is at least this.
 _LOSS_ERROR = 0.02
 _RESUMED_GPU_ERROR = 0.05
 
@@ -66,10 +67,12 @@ def against_plain_training(scratch: Path, name: str, *overrides: str) -> Finding
         train.run(job, LocalChannel())
     training, ours = job.run.finished_training(), _course(job)
     dtype, exact = compute_dtype(job.recipe.model, device), train_plainly(job, torch.float32)
-    loss_error = max(abs(own / plain - 1) for own, plain in zip(ours.losses, exact.losses, strict=True))
-    error, loss_limit, limit = _distance(ours, exact), _FLOAT32_ERROR, _FLOAT32_ERROR
+    loss_error, error = _loss_distance(ours, exact), _distance(ours, exact)
+    loss_limit = limit = _FLOAT32_ERROR
     if dtype != torch.float32:
-        loss_limit, limit = _LOSS_ERROR, _TIMES_PLAIN * _distance(train_plainly(job, dtype), exact)
+        rounded = train_plainly(job, dtype)
+        loss_limit = max(_LOSS_ERROR, _TIMES_PLAIN * _loss_distance(rounded, exact))
+        limit = _TIMES_PLAIN * _distance(rounded, exact)
     detail = (
         f"In {training.precision}, the loss is within {loss_error:.0e} and the gradients within {error:.0e} of the "
         f"padded batch's (limits {loss_limit:.0e} and {limit:.0e}), from {training.computed_tokens:,} of "
@@ -120,7 +123,13 @@ def _launch(job: TrainJob) -> None:
 def _course(job: TrainJob) -> Course:
     with job.run.metrics.open(encoding="utf-8") as metrics:
         losses = [float(row["loss"]) for row in csv.DictReader(metrics)]
-    return Course(losses, change_of(job, saved_weights(job.run.model)))
+    # A full model is released in 16 bits, which round much of two steps away. Its checkpoint has float32.
+    folder = job.run.model if job.recipe.lora.enabled else all_checkpoints(job.run.checkpoints)[-1]
+    return Course(losses, change_of(job, saved_weights(folder)))
+
+
+def _loss_distance(found: Course, expected: Course) -> float:
+    return max(abs(own / plain - 1) for own, plain in zip(found.losses, expected.losses, strict=True))
 
 
 def _distance(found: Course, expected: Course) -> float:

@@ -40,6 +40,12 @@ def test_our_trainers_end_where_plain_training_does(scratch, name):
     assert finding.status == "ok", finding.detail
 
 
+def test_full_training_in_16_bits_is_not_judged_by_its_rounded_release(scratch):
+    finding = equality.against_plain_training(scratch, "all-weights", "model.dtype=bfloat16")
+    assert finding.status == "ok", finding.detail
+    assert finding.figures["loss_error"] < finding.figures["loss_limit"] / 2
+
+
 @pytest.mark.parametrize(
     ("dtype", "factor", "status"), [("float32", 1.005, "failed"), ("bfloat16", 1, "ok"), ("bfloat16", 1.2, "failed")]
 )
