@@ -3,8 +3,10 @@
 import atexit
 import logging
 import os
+import signal
 import subprocess
 import sys
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -43,7 +45,7 @@ def _start_embedded_server() -> None:
         raise TuneyardError("Prefect's embedded server is turned off. Set PREFECT_API_URL to a server of your own.")
     log = get_current_settings().home / "embedded-server.log"
     try:
-        with _output_to(log):
+        with _output_to(log), _out_of_reach_of_ctrl_c():
             SubprocessASGIServer().start()
     except (RuntimeError, httpx.HTTPError):
         raise TuneyardError(
@@ -66,6 +68,22 @@ def _output_to(log: Path) -> Iterator[None]:
         for stream, copy in ours.items():
             os.dup2(copy, stream)
             os.close(copy)
+
+
+@contextmanager
+def _out_of_reach_of_ctrl_c() -> Iterator[None]:
+    """A terminal sends Ctrl-C to our children too, but a flow needs its server to record that it stopped.
+
+    A process that is started in the block inherits this thread's signal mask. Another thread takes ours meanwhile.
+    """
+    over = threading.Event()
+    threading.Thread(target=over.wait, daemon=True).start()
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+        over.set()
 
 
 def _start_watchdog() -> None:
