@@ -18,7 +18,7 @@ import yaml
 TUNEYARD = [sys.executable, "-c", "from tuneyard.cli.main import main; main()"]
 
 
-def recipes(data: Path) -> dict[str, dict[str, Any]]:
+def recipes(data: Path, model_name: str) -> dict[str, dict[str, Any]]:
     names = json.loads((data / "banking77_categories.json").read_bytes())
     rows = {
         "train": str(data / "banking77_train.csv"),
@@ -26,7 +26,7 @@ def recipes(data: Path) -> dict[str, dict[str, Any]]:
         "system_prompt": f"Classify the customer's message. Answer with one of these labels: {', '.join(names)}",
         "validation_fraction": 0,
     }
-    model = {"name": "HuggingFaceTB/SmolLM2-135M-Instruct"}
+    model = {"name": model_name}
     return {
         # Without test rows it is not scored. The GRPO run scores it as its starting model.
         "sft": {
@@ -56,9 +56,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("data", type=Path, help="the folder with the banking77 files")
     parser.add_argument("overrides", nargs="*", metavar="key=value")
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--output-dir", type=Path, help="keep the runs here, so that the SFT run is reused")
     arguments = parser.parse_intermixed_args()
-    values = recipes(arguments.data.absolute())
+    values = recipes(arguments.data.absolute(), arguments.model)
     with tempfile.TemporaryDirectory() as scratch:
         folder = arguments.output_dir or Path(scratch)
         folder.mkdir(parents=True, exist_ok=True)
