@@ -24,6 +24,7 @@ from ..worker.jobs import EvaluateJob, MetricsJob, ScoringJob
 from ..worker.metrics import score_answers
 from .gate import candidate_of
 from .judge import apply_judge
+from .reward_warnings import reward_warnings
 from .runtime.jobs import run_jobs
 from .runtime.task import cached, pipeline_task
 
@@ -107,6 +108,7 @@ def evaluate(
             score_answers(job)
     judged = _judge(job, again=bool(missing))
     evaluation, earlier = _evaluation(job), run.evaluation()
+    evaluation.warnings = reward_warnings(recipe, run, evaluation)
     candidate = candidate_of(recipe, run, evaluation.after)
     if verdict := candidate.standing_verdict():
         evaluation.after_release = verdict.passed and verdict.key != candidate.verdict_key(verdict)

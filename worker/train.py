@@ -43,7 +43,7 @@ def training_setup(job: TrainJob, channel: Channel) -> TrainingSetup[Any]:
     processor = encoding(recipe.method).load_processor(job.data.processor, recipe)
     resumed = next(reversed(all_checkpoints(run.checkpoints)), recipe.train.resume_from_checkpoint)
     model = trainable_model(recipe, start, processor, Path(resumed) if resumed else None)
-    plan = _memory_plan(job, model) if state.is_main_process else None
+    plan = _memory_plan(job, model, processor) if state.is_main_process else None
     return TrainingSetup(
         recipe=recipe,
         run=run,
@@ -58,7 +58,7 @@ def training_setup(job: TrainJob, channel: Channel) -> TrainingSetup[Any]:
     )
 
 
-def _memory_plan(job: TrainJob, model: Any) -> MemoryPlan:
+def _memory_plan(job: TrainJob, model: Any, processor: Any) -> MemoryPlan:
     recipe, longest = job.recipe, job.data.summary.lengths["max"]
     asked = [recipe.compute.micro_batch_tokens, recipe.compute.activation_checkpointing]
     stored = StoredMemoryPlan.stored_in(job.run.folder)
@@ -66,7 +66,9 @@ def _memory_plan(job: TrainJob, model: Any) -> MemoryPlan:
         plan = MemoryPlan(stored.micro_batch_tokens, stored.activation_checkpointing)
     else:
         hardware = Hardware.of_this_process(recipe)
-        cost = footprint(model, recipe, hardware)
+        cost = footprint(
+            model, recipe, hardware, load_method(recipe.method).frozen_models(recipe, job.start, processor)
+        )
         if problem := shortage(cost, recipe, longest, hardware):
             raise UserError(problem)
         plan = plan_memory(cost, recipe, longest, hardware)

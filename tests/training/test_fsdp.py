@@ -29,12 +29,18 @@ SHORT = ("train.max_steps=3", "train.batch_size=5", "compute.micro_batch_tokens=
 # Adam would magnify the rounding in a gradient that is zero in theory, such as that of a key's bias.
 ADAM = ("train.optim_args.eps=1e-4", "train.weight_decay=0.1")
 FULL, SGD = "lora.enabled=false", ("train.optim=sgd", "train.learning_rate=0.1")
+GRPO = (
+    "method=grpo",
+    "evaluate.metrics=loss",
+    "grpo={rewards: chrf, num_generations: 3, max_new_tokens: 6, beta: 0.1}",
+)
 CASES = {
     "full": ("sft", FULL, *ADAM, "train.eval_steps=1", "train.save_total_limit=3"),
     "sgd": ("sft", FULL, *SGD, "train.max_grad_norm=0", "compute.activation_checkpointing=true"),
     "lora": ("sft", *ADAM, "compute.activation_checkpointing=true"),
     "dpo": ("dpo", FULL, *ADAM),
     "dpo with a reference": ("dpo", *ADAM, "dpo.reference=reference"),
+    "grpo": ("sft", FULL, *SGD, *GRPO),
     "qlora": ("sft", *ADAM, "model.quantization=4bit"),
     "head beside an adapter": ("sft", *SGD, "lora.modules_to_save=[lm_head,input_layernorm]"),
     "experts": ("qwen3_moe", FULL, *ADAM),
@@ -44,7 +50,7 @@ CASES = {
     "speech": ("speech", FULL, *SGD),
 }
 RESUMED = ("full", "sgd", "lora", "dpo")
-SCORED = ("full", "qlora", "dpo with a reference", "vlm")
+SCORED = ("full", "grpo", "qlora", "dpo with a reference", "vlm")
 
 
 def recipe_of(folder, kind, *overrides):

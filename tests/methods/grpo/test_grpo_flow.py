@@ -45,6 +45,8 @@ def test_a_model_is_trained_judged_by_its_reward_released_and_retrained(
     report = (run / "report.html").read_text(encoding="utf-8")
     assert "What colour is the" in report and "Loss by step" not in report
     assert [report.count(f'"{title} by step"') for title in ("Reward", "Answer length", "Entropy")] == [2, 2, 2]
+    (exploited,) = (warning for warning in result["warnings"] if "exploiting the reward" in warning)
+    assert "vowels got worse" in exploited and exploited in report
 
     inline_jobs.clear()
     assert tuneyard("run", *command, "grpo.timeout=9").json["cached"] and not inline_jobs
