@@ -2,13 +2,22 @@
 
 import logging
 import os
+import signal
+import subprocess
+import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+from prefect.server.api.server import SubprocessASGIServer
+from prefect.settings import PREFECT_HOME, PREFECT_SERVER_EPHEMERAL_ENABLED, temporary_settings
+
 from support.steps import tuneyard_process
+from tuneyard.cli import prefect_server
 from tuneyard.cli.terminal import log_plainly
 
 RECIPE = "model: {name: ./none}\ndata: {train: none.csv}"
+# Like uvicorn, it sets a handler of its own, so ignoring the signal would not be handed on.
+SERVER = "import signal, sys; signal.signal(signal.SIGINT, lambda *_: sys.exit(1)); print(flush=True); sys.stdin.read()"
 
 
 def run(tmp_path, **settings):
@@ -50,3 +59,19 @@ def test_prefects_count_of_unsent_events_is_not_shown(monkeypatch, capsys):
     for name, file in (("EventsWorker", services.__file__), ("other", __file__)):
         logging.getLogger(name).handle(logging.LogRecord(name, logging.WARNING, file, 1, f"from {name}", (), None))
     assert capsys.readouterr().err == "Warning: from other\n"
+
+
+def test_ctrl_c_reaches_the_command_and_not_its_server(monkeypatch, tmp_path):
+    started = []
+
+    def start(self):
+        started.append(subprocess.Popen([sys.executable, "-c", SERVER], stdin=subprocess.PIPE, stdout=subprocess.PIPE))
+
+    monkeypatch.setattr(SubprocessASGIServer, "start", start)
+    with temporary_settings({PREFECT_HOME: tmp_path, PREFECT_SERVER_EPHEMERAL_ENABLED: True}):
+        prefect_server._start_embedded_server()
+    with started[0] as server:
+        server.stdout.readline()
+        server.send_signal(signal.SIGINT)
+    assert server.returncode == 0
+    assert signal.SIGINT not in signal.pthread_sigmask(signal.SIG_BLOCK, ())
