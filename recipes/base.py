@@ -159,7 +159,10 @@ class TrainSettings(Settings):
         None, ge=1, description="Steps between validations. Default: a quarter of the run, from 10 to 500."
     )
     save_steps: int | None = Field(
-        None, ge=1, description="Steps between checkpoints, beside the one taken at each validation."
+        None,
+        ge=1,
+        description="Steps between checkpoints, beside the one taken at each validation. Where saving is slow, a "
+        "validation that is not the best may go without one.",
     )
     save_total_limit: int = Field(2, ge=1, description="The newest checkpoints to keep. The best one is kept too.")
     early_stopping_patience: int | None = Field(
