@@ -31,6 +31,9 @@ def logits_with(attend: Attend, model: Any, tokens: Tensor, positions: Tensor, k
 def _attention(
     module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, tuneyard_attend: Any, **options: Any
 ) -> tuple[Tensor, None]:
+    # The probe meets this. Its comparison would not show a bias that is small, or a mask that hides only far keys.
+    if attention_mask is not None or options.get("position_bias") is not None:
+        raise ValueError("The model adds a mask or a bias of its own to attention.")
     return tuneyard_attend(query, key, value, options).to(value.dtype), None
 
 

@@ -98,6 +98,11 @@ def test_a_window_that_attention_is_not_told_of_limits_the_rows_that_share(monke
     assert decoder_of(model).max_length == 24
 
 
+def test_a_models_own_mask_is_followed_though_it_hides_nothing_of_a_short_row():
+    model, prompts = make_model("doge", keep_window_size=8).eval(), [tokens(0, 30)]
+    assert tokens_of(sample(model, prompts, [0], 6, GREEDY, 64)) == stock_answers(model, prompts, 6)
+
+
 def test_the_probe_catches_a_layer_that_mixes_tokens_outside_of_attention():
     model = make_model().eval()
     model.model.layers[0].mlp.register_forward_hook(lambda module, args, output: output.cumsum(dim=1))
