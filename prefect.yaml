@@ -54,6 +54,13 @@ deployments:
       - tuneyard.deployments.steps.read_recipe: {id: file, file: examples/grpo/subjects.yaml}
 
   - <<: *recipe
+    name: brief
+    entrypoint: tuneyard.flows.distill_flow
+    tags: [tuneyard, distill, brief]
+    build:
+      - tuneyard.deployments.steps.read_recipe: {id: file, file: examples/distill/brief.yaml}
+
+  - <<: *recipe
     name: vectorizer
     entrypoint: tuneyard.flows.vlm_flow
     tags: [tuneyard, vlm, vectorizer]

@@ -3,6 +3,7 @@
 from ..errors import TuneyardError, UserError
 from ..store.comparisons import EvalResult
 from ..store.records import RunResult
+from .distill_flow import distill_flow
 from .dpo_flow import dpo_flow
 from .eval_flow import eval_flow
 from .grpo_flow import grpo_flow
@@ -19,6 +20,7 @@ __all__ = [
     "RunResult",
     "TuneyardError",
     "UserError",
+    "distill_flow",
     "dpo_flow",
     "eval_flow",
     "grpo_flow",

@@ -4,6 +4,7 @@ Importing a recipe class here registers its method.
 """
 
 from .base import Recipe
+from .distill import DistillRecipe
 from .dpo import DPORecipe
 from .grpo import GRPORecipe
 from .loading import load_recipe
@@ -12,4 +13,14 @@ from .sft import SFTRecipe
 from .speech import SpeechRecipe
 from .vlm import VLMRecipe
 
-__all__ = ["DPORecipe", "GRPORecipe", "MLMRecipe", "Recipe", "SFTRecipe", "SpeechRecipe", "VLMRecipe", "load_recipe"]
+__all__ = [
+    "DPORecipe",
+    "DistillRecipe",
+    "GRPORecipe",
+    "MLMRecipe",
+    "Recipe",
+    "SFTRecipe",
+    "SpeechRecipe",
+    "VLMRecipe",
+    "load_recipe",
+]

@@ -12,7 +12,7 @@ from ...errors import UserError
 from ...evaluation.metrics import JUDGE
 from ...integrations.chat_endpoint import Endpoint
 from ...methods.chat.judges import judge_endpoint
-from ...recipes import Recipe
+from ...recipes import DistillRecipe, Recipe
 from ...recipes.grpo import REWARD
 from ...recipes.secrets import missing_secrets, with_secret_values
 from ...store.files import value_hash
@@ -39,8 +39,12 @@ def endpoint_key(endpoint: Endpoint) -> str | None:
 def secret_env(recipe: Recipe) -> dict[str, str]:
     """For a subprocess. Never a task's argument or result, which Prefect may store."""
     secrets = {"HF_TOKEN": hub_token(recipe), "WANDB_API_KEY": _read("wandb.key_block", recipe.wandb.key_block)}
-    if (judge := recipe.evaluate.judge) and judge.base_url and JUDGE in recipe.parts_of(REWARD):
+    filters = isinstance(recipe, DistillRecipe) and recipe.distill.filter == JUDGE
+    if (judge := recipe.evaluate.judge) and judge.base_url and (filters or JUDGE in recipe.parts_of(REWARD)):
         secrets[judge_endpoint(judge).key_variable] = judge_key(recipe)
+    if isinstance(recipe, DistillRecipe) and (teacher := Endpoint.named_by(recipe.teacher)):
+        # A host has one variable, and the judge may be there too.
+        secrets[teacher.key_variable] = endpoint_key(teacher) or secrets.get(teacher.key_variable)
     return {name: value for name, value in secrets.items() if value}
 
 

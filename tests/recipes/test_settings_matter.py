@@ -251,6 +251,19 @@ PROOFS = {
     "grpo model.class": Case(model, f"{__name__}:OwnLlama"),
     "grpo data.max_length": "methods/grpo/test_grpo_rows.py::"
     "test_the_model_is_asked_all_but_the_last_answer_and_a_prompt_without_room_is_dropped",
+    "distill.teacher": Case(weights, "../sft/other-llama"),
+    "distill.system_prompt": Case(weights, "Hello"),
+    "distill.max_new_tokens": Case(weights, 2),
+    "distill.on_policy": Case(weights, 0),
+    "distill.beta": Case(weights, 0),
+    "distill.temperature": Case(weights, 2),
+    **dict.fromkeys(
+        ["distill.filter", "distill.filter_floor"],
+        "methods/distill/test_distill_flow.py::"
+        "test_only_whole_answers_that_pass_the_filter_are_trained_and_the_key_stays_secret",
+    ),
+    "distill model.class": Case(model, f"{__name__}:OwnLlama"),
+    "distill data.max_length": "methods/distill/test_distill_training.py::test_what_cannot_work_is_refused",
     "train.batch_size": Case(weights, 2),
     "train.shuffle_by": Case(weights, "group"),
     "train.num_train_epochs": Case(weights, 0.5, ("train.max_steps=null", "train.num_train_epochs=0.01")),
@@ -352,6 +365,7 @@ def folder(tmp_path_factory):
         "sft": colours,
         "dpo": [{"prompt": row["prompt"], "chosen": row["completion"], "rejected": "No."} for row in colours],
         "grpo": colours,
+        "distill": colours,
         "mlm": [{"text": row["prompt"]} for row in colours],
         "vlm": tiny_vlm.picture_rows(root / "vlm", 12),
         "speech": [speech.prepared_row(root / "speech", number, frames=10) for number in range(12)],
@@ -367,6 +381,9 @@ def folder(tmp_path_factory):
             "evaluate": {"max_rows": 3} | ({"max_new_tokens": 3} if method in CHAT else {}),
         }
         values["data"] |= {"speech": {"codec": None, "codebook_size": 16}, "vlm": {"max_pixels": 96**2}}.get(method, {})
+        if method == "distill":
+            teacher = tiny.save_model(own / "teacher", num_hidden_layers=1, hidden_size=16, seed=2)
+            values["distill"] = {"teacher": str(teacher), "max_new_tokens": 4}
         if method == "grpo":
             values["grpo"] = {"rewards": "chrf", "num_generations": 2, "max_new_tokens": 4}
         (own / "recipe.yaml").write_text(yaml.safe_dump(values))

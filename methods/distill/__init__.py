@@ -1,0 +1,1 @@
+"""Distillation: a student learns to answer as a teacher does."""

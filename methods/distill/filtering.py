@@ -1,0 +1,46 @@
+"""Says which of a teacher's answers pass `distill.filter`."""
+
+from collections.abc import Sequence
+from importlib.util import find_spec
+from typing import Any, cast
+
+from ...data.chat.messages import Message
+from ...errors import UserError
+from ...evaluation.answers import answered_row
+from ...evaluation.built_in import LIBRARIES
+from ...evaluation.metrics import JUDGE, Metric, load_metrics
+from ...models.memory import scoring_tokens
+from ...recipes import DistillRecipe
+from ...store.records import RowScore
+from ...store.samples import SampleRow
+from ..grpo.judging import Judge
+
+
+def filter_of(recipe: DistillRecipe) -> Metric | None:
+    name = recipe.distill.filter or ""
+    if name in LIBRARIES and not find_spec(LIBRARIES[name][0]):
+        _, library, extra = LIBRARIES[name]
+        raise UserError(f"distill.filter: {name} needs {library}. Install it: pip install 'tuneyard[{extra}]'")
+    return next(iter(load_metrics([name], key="distill.filter")), None)
+
+
+def passes_filter(recipe: DistillRecipe, answers: Sequence[tuple[Message, dict[str, Any]]]) -> list[bool]:
+    """Each answer comes with its row. One to which the filter does not apply passes."""
+    floor, metric = recipe.distill.filter_floor, filter_of(recipe)
+    scored = [(answered_row(0, SampleRow(content), answer, True), content) for answer, content in answers]
+    if recipe.distill.filter == JUDGE:
+        Judge(cast(Any, recipe), scoring_tokens(recipe)).add_to(scored)
+        return [score.values[JUDGE] >= floor for score, _ in scored]
+    if metric is None:
+        return [True] * len(answers)
+    values = (_value(metric, score, content) for score, content in scored)
+    return [value is None or (value <= floor if metric.lower_is_better else value >= floor) for value in values]
+
+
+def _value(metric: Metric, score: RowScore, content: dict[str, Any]) -> float | None:
+    if metric.needs_reference and "messages" not in content:
+        return None
+    try:
+        return metric.score(*metric.arguments(score, content))
+    except UserError as error:
+        raise UserError(str(error).replace("evaluate.metrics", "distill.filter", 1)) from None
