@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import json
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -59,14 +60,26 @@ class Rewards:
                     f"{_KEY}: lower is better for {name}. Give it a negative weight in grpo.reward_weights."
                 )
 
-    def require_references(self, rows_with_one: int) -> None:
-        """Refuse rows of which none would get a reward."""
-        if not rows_with_one and all(
+    def check_rows(self, rows: Any) -> None:
+        """Refuse prepared training rows of which none has what the rewards need."""
+        if rows.data.column("reference").null_count == len(rows) and all(
             name in self._metrics and self._metrics[name].needs_reference for name in self.weights
         ):
             raise UserError(
                 f"{_KEY}: {' and '.join(self.weights)} needs a reference answer, and no row has one. Name its column, "
                 "as in data.columns: {completion: answer}, or choose another reward."
+            )
+        # A row without a column gives None, with which a misspelt name would just make every answer wrong.
+        absent = {key: name for name, function in self._of_trl.items() for key in _columns_needed(function)}
+        for content in rows.data.column("content"):
+            for key in json.loads(content.as_py()).get(COLUMNS, {}).keys() - {"prompt"}:
+                absent.pop(key, None)
+            if not absent:
+                return
+        for key, name in absent.items():
+            raise UserError(
+                f'{_KEY}: {name} asks for "{key}", and no row has a value for it. Name the parameter after a column. '
+                "The dialogue comes as prompts, completions and reference."
             )
 
     def add_to(self, answers: Sequence[Answered], context: Context | None = None) -> None:
@@ -91,7 +104,7 @@ class Rewards:
     def _as_trl_does(self, name: str, answers: Sequence[Answered], context: Context) -> list[Any]:
         """TRL passes texts where the file's prompts are texts, and lists of turns where they are lists.
 
-        Its users often turn texts into turns in their script, so a function that fails on texts gets turns.
+        Its users often turn texts into turns in their script, so a function that reads a text as turns gets turns.
         """
         function, scores = self._of_trl[name], [score for score, _ in answers]
         has_texts = not self._has_tools and all("prompt" in content.get(COLUMNS, ()) for _, content in answers)
@@ -100,7 +113,9 @@ class Rewards:
             if has_texts and name not in self._want_turns:
                 try:
                     return call_in_time(self._seconds, function, **_trl_arguments(function, answers, context, False))
-                except (TypeError, AttributeError):
+                except (TypeError, AttributeError, IndexError):
+                    if not self._reads_turns(function, _trl_arguments(function, answers, Context(), False)):
+                        raise
                     self._want_turns.add(name)
             return call_in_time(self._seconds, function, **_trl_arguments(function, answers, context, True))
 
@@ -108,13 +123,25 @@ class Rewards:
             values = on_either()
             values = values.tolist() if hasattr(values, "tolist") else values
         except (Exception, SystemExit, TimedOut) as error:
-            absent = [key for key in _required(function) if not any(key in row.get(COLUMNS, ()) for _, row in answers)]
-            absent = [key for key in absent if key not in (*_TRL_ARGUMENTS, *vars(context), "reference", "solution")]
+            present = {key for _, row in answers for key in row.get(COLUMNS, ())}
+            absent = [key for key in _columns_needed(function) if key not in present]
             hint = f' These rows have no column "{absent[0]}".' if absent else ""
             raise self._failure(name, scores, self._cause(error), hint) from error
         if not isinstance(values, list | tuple) or len(values) != len(answers):
             raise self._failure(name, scores, f"it returned {values!r:.60}", " It must return a value for each answer.")
         return list(values)
+
+    def _reads_turns(self, function: Callable[..., Any], texts: dict[str, Any]) -> bool:
+        """With turns, a function that has a fault of its own might raise nothing, and give every answer 0."""
+        if "completions" in texts:
+            texts["completions"] = [text or " " for text in texts["completions"]]  # or it has no first turn
+        try:
+            call_in_time(self._seconds, function, **texts)
+        except AttributeError as error:
+            return isinstance(error.obj, str) and error.name in (*dir(dict), *dir(list))
+        except (TypeError, IndexError) as error:
+            return str(error).startswith(("string indices", 'can only concatenate str (not "list")'))
+        return False
 
     def _as_a_metric(self, name: str, score: RowScore, content: dict[str, Any]) -> Any:
         metric = self._metrics[name]
@@ -148,9 +175,9 @@ class Rewards:
 
 
 def reward_name(entry: str) -> str:
-    """Under which an entry of `grpo.rewards` is scored. The sum has the plain name."""
+    """Under which an entry of `grpo.rewards` is scored. The sum and the built-in judge have the plain names."""
     name = entry.rpartition(":")[2]
-    return f"own_{name}" if name == REWARD else name
+    return f"own_{name}" if name in (REWARD, JUDGE) and entry != JUDGE else name
 
 
 def add_grade(recipe: Recipe, score: RowScore, grade: float) -> None:
@@ -167,6 +194,11 @@ def _parameters(function: Callable[..., Any]) -> dict[str, inspect.Parameter]:
 def _required(function: Callable[..., Any]) -> list[str]:
     named = (one for one in _parameters(function).values() if one.kind not in (one.VAR_KEYWORD, one.VAR_POSITIONAL))
     return [one.name for one in named if one.default is one.empty]
+
+
+def _columns_needed(function: Callable[..., Any]) -> list[str]:
+    given = (*_TRL_ARGUMENTS, *vars(Context()), "reference", "solution")
+    return [name for name in _required(function) if name not in given]
 
 
 def _has_trls_signature(function: Any, entry: str) -> bool:

@@ -50,9 +50,12 @@ def deep_code_identity(reference: str) -> str:
     location, _, name = reference.rpartition(":")
     if not location or not (file := _source_of(location)):
         return reference
+    # A module of a package names the others from the folder that holds the package.
+    depth = 0 if location.endswith(".py") else location.count(".") + (file.name == "__init__.py")
     files = [file]
     for one in files:
-        files += [other for other in _imported_neighbours(one, file.parent) if other not in files]
+        for folder in dict.fromkeys([one.parent, file.parents[depth]]):
+            files += [other for other in _imported_neighbours(one, folder) if other not in files]
     return f"{hashlib.sha256(b'.'.join(one.read_bytes() for one in files)).hexdigest()}:{name}"
 
 

@@ -27,7 +27,7 @@ def try_rewards(recipe: GRPORecipe, data: PreparedData, tokenizer: Any) -> Trial
     """The judge is left out, since it may need a GPU or cost money."""
     check_extra(recipe)
     rewards, rows = Rewards(recipe), data.split("train")
-    rewards.require_references(len(rows) - rows.data.column("reference").null_count)
+    rewards.check_rows(rows)
     if list(rewards.weights) == [JUDGE]:
         return Trial()
     records = rows.__getitems__(list(range(0, len(rows), len(rows) // _ROWS + 1)))

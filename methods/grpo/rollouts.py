@@ -9,6 +9,7 @@ from ...data.chat.classes import without_reasoning
 from ...data.chat.messages import Message
 from ...data.chat.template import ChatTemplate
 from ...data.chat.tokens import TokenSequence, decode, length_limit
+from ...errors import BadRow, UserError
 from ...evaluation.answers import plain_message
 from ...evaluation.heartbeat import beat
 from ...models.sampling import Sampling, sample_seed
@@ -30,7 +31,7 @@ class Rollout:
     sequence: TokenSequence = field(init=False)
     turns: list[Message] = field(default_factory=list)  # the calls and results before its last turn
     stopped: bool = False  # its last turn ends with a stop token
-    out_of_room: bool = False  # that turn is a call whose results did not fit
+    out_of_room: bool = False  # that turn is a call whose results did not fit, or cannot be written
     log_probability: float = 0.0  # of what the model wrote, if that was sampled
     calls: int = 0
     failed_calls: int = 0
@@ -108,8 +109,11 @@ class Policy:
             return False
         results, worked = zip(*(self.toolbox.call(call["function"]) for call in turn["tool_calls"]), strict=True)
         rollout.calls, rollout.failed_calls = rollout.calls + len(worked), rollout.failed_calls + worked.count(False)
-        ids = self.toolbox.result_ids(list(results), rollout.content)
-        if len(ids) >= self._room(rollout, limit):
+        try:
+            ids = self.toolbox.result_ids(list(results), rollout.content)
+        except (BadRow, UserError):
+            ids = None  # some templates, such as Llama 3's, take one call a turn
+        if ids is None or len(ids) >= self._room(rollout, limit):
             rollout.out_of_room = True
             return False
         rollout.sequence.ids = rollout.sequence.ids + ids

@@ -39,6 +39,8 @@ logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 _STEPS_BEFORE_WARNING = 10
+# What a reward logs under one of these names must not take their place.
+_TAKEN = (REWARD, "loss", "step", "epoch", "learning_rate", "grad_norm")
 
 
 @dataclass
@@ -59,7 +61,7 @@ class SharedGRPOTrainer(StepTrainer, GRPOLoss):
     def __init__(self, setup: TrainingSetup[GRPORecipe]) -> None:
         recipe, budget = setup.recipe, setup.memory.micro_batch_tokens
         self.settings, self.rewards = recipe.grpo, Rewards(recipe)
-        self.rewards.require_references(len(setup.train_rows) - setup.train_rows.data.column("reference").null_count)
+        self.rewards.check_rows(setup.train_rows)
         # Before TRL seeds each rank, since loading a model seeds them all alike.
         self.judge = Judge(recipe, budget) if JUDGE in self.rewards.weights else None
         options = trainer_options(setup, GRPOConfig, **loss_arguments(recipe))
@@ -85,7 +87,7 @@ class SharedGRPOTrainer(StepTrainer, GRPOLoss):
     def step_items(self, rows: StepRows, epoch: int | None) -> list[BatchItem]:
         size = self.settings.num_generations
         try:
-            outcomes = self._outcomes(rows, size, self.settings.max_new_tokens, self.settings.temperature)
+            outcomes = self._outcomes(rows, size, self.settings.temperature)
         except TuneyardError:
             self._save_finished_steps()
             raise
@@ -117,14 +119,14 @@ class SharedGRPOTrainer(StepTrainer, GRPOLoss):
         self.model_wrapped.eval()
         if callable(getattr(self.optimizer, "eval", None)):
             self.optimizer.eval()
-        outcomes = self._outcomes(list(self.eval_dataset), 1, self.setup.recipe.answer_limit, temperature=0)
+        outcomes = self._outcomes(list(self.eval_dataset), 1, temperature=0)
         means = _means([one.values for one in outcomes])
         metrics = {f"eval_{name}": value for name, value in ({"loss": -means.get(REWARD, np.nan)} | means).items()}
         self.log(dict(metrics))
         self.control: Any = self.callback_handler.on_evaluate(self.args, self.state, self.control, metrics)
         return metrics
 
-    def _outcomes(self, rows: StepRows, size: int, limit: int, temperature: float) -> list[Outcome]:
+    def _outcomes(self, rows: StepRows, size: int, temperature: float) -> list[Outcome]:
         """`size` answers to each row, in the order of the rows. A row's group stays on one rank."""
         mine = range(self.args.process_index, len(rows), self.args.world_size)
         rollouts, references = [], []
@@ -133,7 +135,8 @@ class SharedGRPOTrainer(StepTrainer, GRPOLoss):
             rollouts += [Rollout(prompt, content, (self.state.global_step, row, number)) for number in range(size)]
             references += [rows[row]["reference"]] * size
         with lockstep(self.model):
-            self.policy.answer(rollouts, limit, temperature)
+            # Also in validation, which picks the weights: evaluate.max_new_tokens is no part of a run's identity.
+            self.policy.answer(rollouts, self.settings.max_new_tokens, temperature)
         outcomes = _on_every_rank(lambda: self._rewarded(rollouts, references))
         if self.starting_policy and temperature:
             with self.accelerator.autocast():
@@ -154,7 +157,7 @@ class SharedGRPOTrainer(StepTrainer, GRPOLoss):
             self.judge.add_to(answers)
         outcomes = []
         for rollout, (score, _) in zip(rollouts, answers, strict=True):
-            values = {name: fmean(own) for name, own in logged.items()}
+            values = {f"own_{name}" if name in _TAKEN else name: fmean(own) for name, own in logged.items()}
             values |= {f"rewards/{name}": score.values[name] for name in self.rewards.weights if name in score.values}
             values |= {REWARD: score.values[REWARD]} if REWARD in score.values else {}
             values["completions/mean_length"] = rollout.sequence.trained_tokens

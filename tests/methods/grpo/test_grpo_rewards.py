@@ -10,6 +10,7 @@ from tuneyard.evaluation.metrics import check_metric_names
 from tuneyard.evaluation.reward_warnings import of_scores, of_training
 from tuneyard.evaluation.rewards import Rewards
 from tuneyard.methods import row_format
+from tuneyard.recipes.user_code import deep_code_identity
 from tuneyard.store.records import RowScore, Scores
 from tuneyard.store.samples import SampleRow
 
@@ -57,6 +58,17 @@ def test_a_function_of_trl_gets_texts_or_turns_as_the_file_has_them(grpo_recipe)
     assert [rewarded(recipe, "Four", row=row, reference=None)[0]["size"] for row in rows] == [604, 201]
 
 
+def test_a_function_that_reads_turns_gets_them_also_when_the_first_answer_is_empty(grpo_recipe):
+    values = rewarded(grpo_recipe("grpo.rewards=trl.rewards:think_format_reward"), "", "<think>Add.</think>4")
+    assert [one["reward"] for one in values] == [0, 1]
+
+
+def test_an_own_function_called_judge_is_not_taken_for_the_judge(grpo_recipe):
+    recipe = grpo_recipe("grpo.rewards=own:judge", code="def judge(prediction, reference):\n    return 2")
+    check_metric_names(recipe)
+    assert rewarded(recipe, "4") == [{"own_judge": 2, "reward": 2}]
+
+
 def test_a_row_without_a_reference_gets_no_value_from_a_reward_that_needs_one(grpo_recipe):
     recipe = grpo_recipe("grpo.rewards=[exact_match,valid_json]")
     assert rewarded(recipe, "", row={"prompt": "Hi"}, reference=None) == [{"valid_json": 0, "reward": 0}]
@@ -72,6 +84,9 @@ def test_a_row_without_a_reference_gets_no_value_from_a_reward_that_needs_one(gr
         ("prediction, reference", "import time; time.sleep(60)", "no result in 0.2 seconds"),
         ("prediction, reference", "import re; re.match('(a+)+$', 'a' * 60 + 'b')", "no result in 0.2 seconds"),
         ("completions", "return [float('inf')]", "it returned inf"),
+        # On turns, these two would raise nothing.
+        ("completions", "return ['five' in one and None.group(1) for one in completions]", "'NoneType' object"),
+        ("completions", "return [one == 'five' and one[9] == '.' for one in completions]", "IndexError"),
         ("completions", "return [1, 2]", "a value for each answer"),
         ("completions, truth", "return [one.strip() for one in truth]", 'no column "truth"'),
         ("text", "return 1", "must be a function of .prediction, reference."),
@@ -113,6 +128,19 @@ def test_a_run_is_named_by_the_code_of_its_rewards_wherever_that_lies(grpo_recip
     for text in ("A = 1", "A = 2"):
         (tmp_path / "elsewhere" / "on_path.py").write_text(text)
         versions.add(named("grpo.rewards=on_path:score"))
+    assert len(versions) == 2
+
+
+def test_a_reward_in_a_package_is_named_by_the_modules_that_it_imports_from_there(tmp_path, monkeypatch):
+    (tmp_path / "shop" / "parts").mkdir(parents=True)
+    (tmp_path / "shop" / "scoring.py").write_text("from shop.parts.first import A")
+    (tmp_path / "shop" / "parts" / "first.py").write_text("from .second import A")
+    (tmp_path / "shop" / "__init__.py").touch()
+    monkeypatch.syspath_prepend(tmp_path)
+    versions = set()
+    for text in ("A = 1", "A = 2"):
+        (tmp_path / "shop" / "parts" / "second.py").write_text(text)
+        versions.add(deep_code_identity("shop.scoring:score"))
     assert len(versions) == 2
 
 

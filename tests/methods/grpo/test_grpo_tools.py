@@ -4,7 +4,9 @@ import pytest
 
 from support.templates import encoder_for, tokenizer_for
 from tuneyard.errors import UserError
+from tuneyard.methods.grpo import rollouts
 from tuneyard.methods.grpo.tools import Toolbox
+from tuneyard.models.sampling import Sample
 from tuneyard.recipes.grpo import GRPOSettings
 
 
@@ -48,6 +50,16 @@ def test_a_result_follows_a_call_as_the_template_writes_it(template):
     after_arguments = whole.removesuffix(ours).rpartition("Oslo")[2]
     stops = {*encoder_for(tokenizer).stop_tokens, "<|im_end|>"}
     assert sum(map(after_arguments.count, stops)) == 1 and after_arguments.endswith(tuple(stops))
+
+
+def test_more_calls_at_once_than_the_template_can_write_cut_the_answer_off(grpo_recipe, monkeypatch):
+    tokenizer = tokenizer_for("llama3_1")
+    tokenizer.chat_template += "{# Edited, so no parser is known for it. #}"
+    calls = tokenizer.encode(2 * '{"name": "weather", "parameters": {"city": "Oslo"}}' + "<|eot_id|>")
+    monkeypatch.setattr(rollouts, "answer_requests", lambda *_: [Sample(calls, stopped=True)])
+    policy = rollouts.Policy(grpo_recipe(f"grpo.tools={__file__}:weather"), None, tokenizer, 0)
+    policy.answer([rollout := rollouts.Rollout([1], {})], limit=1000)
+    assert (rollout.calls, rollout.is_cut_off, rollout.sequence.ids) == (2, True, [1, *calls])
 
 
 def test_a_tool_that_hangs_gives_the_model_an_error():

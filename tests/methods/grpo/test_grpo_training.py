@@ -182,17 +182,20 @@ def test_a_run_stopped_in_its_second_epoch_ends_bit_for_bit_and_two_processes_ag
 
 def test_the_step_with_the_best_validation_reward_is_kept(grpo_recipe, tmp_path):
     code = """
-def best_at_two(completions, trainer_state, **kwargs):
+def best_at_two(completions, trainer_state, log_metric, **kwargs):
+    log_metric("loss", trainer_state.global_step)  # must not choose the step
     return [-abs(trainer_state.global_step - 2) + len(one) / 1000 for one in completions]
 """
     write_rows(tmp_path / "held.jsonl", colour_rows(2, first=50))
     settings = ["train.max_steps=9", "train.eval_steps=1", "train.early_stopping_patience=2"]
+    settings += ["evaluate.max_new_tokens=1"]  # nor must this, which starts no new run
     ours = prepare(
         grpo_recipe("grpo.rewards=own:best_at_two", f"data.validation={tmp_path}/held.jsonl", *settings, code=code)
     )
     training = ours.train()
     assert (training.kept_step, training.steps) == (2, 4)
     assert [round(row["eval_reward"]) for row in history(ours)] == [-1, 0, -1, -2]
+    assert history(ours)[0]["eval_completions/mean_length"] > 1
 
 
 def test_a_failing_reward_loses_no_step(grpo_recipe, tmp_path):
@@ -222,11 +225,13 @@ def flaky(completion_ids, trainer_state, **kwargs):
         ("train.extra.entropy_coef=0.1", "train.extra.entropy_coef is not supported"),
         ("train.extra.max_completion_length=9", "grpo.max_new_tokens"),
         ("grpo.rewards=exact_match", "exact_match needs a reference answer, and no row has one"),
+        ("grpo.rewards=own:misspelt", 'misspelt asks for "anwser", and no row has a value'),
     ],
 )
 def test_what_would_have_no_effect_is_refused_before_the_first_step(override, message, grpo_recipe):
+    code = "def misspelt(completions, level, anwser):\n    return [a == b for a, b in zip(completions, anwser)]"
     with pytest.raises(UserError, match=message):
-        prepare(grpo_recipe(override, rows=[{"prompt": "Hello"}])).trainer()
+        prepare(grpo_recipe(override, rows=[{"prompt": "Hello"}, {"prompt": "Hi", "level": 1}], code=code)).trainer()
 
 
 def test_trls_loss_asks_no_other_rank(grpo_recipe, monkeypatch):
