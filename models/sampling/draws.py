@@ -11,7 +11,6 @@ from ..transfer import to_device
 from .settings import Sample, Sampling
 
 _BLOCK = 256
-_FIRST_CANDIDATES = 128
 
 
 class Draws:
@@ -32,7 +31,8 @@ class Draws:
         if not self._sampling.temperature:
             best = logits.argmax(dim=-1)
             return best if sources is None else best[sources]
-        weights = _weights(logits, self._sampling)
+        logits = logits if self._sampling.temperature == 1 else logits.float() / self._sampling.temperature
+        weights = logits.softmax(dim=-1, dtype=torch.float32)
         if spare := -weights.shape[1] % _BLOCK:
             weights = pad(weights, (0, spare))
         blocks = weights.unflatten(1, (-1, _BLOCK))
@@ -57,32 +57,3 @@ class Draws:
         return [
             Sample(ids, ids[-1] in stops, sum(own[: len(ids)], 0.0)) for ids, own in zip(answers, logs, strict=True)
         ]
-
-
-def _weights(logits: Tensor, sampling: Sampling) -> Tensor:
-    """The probabilities, with a zero for each token that a filter removes."""
-    logits = logits if sampling.temperature == 1 else logits.float() / sampling.temperature
-    weights = logits.softmax(dim=-1, dtype=torch.float32)
-    if 0 < sampling.top_k < weights.shape[1]:
-        best = weights.topk(sampling.top_k).values
-        least = _least_in_nucleus(best, sampling.top_p * best.sum(dim=-1, keepdim=True))
-        least = least if sampling.top_p < 1 else best[:, -1:]
-    elif sampling.top_p < 1:
-        least = _nucleus_threshold(weights, sampling.top_p, _FIRST_CANDIDATES if weights.is_cpu else weights.shape[1])
-    else:
-        return weights
-    return weights.masked_fill_(weights < least, 0)
-
-
-def _least_in_nucleus(descending: Tensor, mass: Tensor | float) -> Tensor:
-    last = (descending.cumsum(dim=-1)[:, :-1] < mass).sum(dim=-1, keepdim=True)
-    return descending.gather(1, last)
-
-
-def _nucleus_threshold(weights: Tensor, mass: float, candidates: int) -> Tensor:
-    """On a CPU, sorting the vocabulary takes longer than the model does, and the nucleus is mostly a few tokens."""
-    best = weights.topk(min(candidates, weights.shape[1])).values
-    least = _least_in_nucleus(best, mass)
-    if candidates < weights.shape[1] and (wider := best.sum(dim=-1) < mass).any():
-        least[wider] = _nucleus_threshold(weights[wider], mass, 16 * candidates)
-    return least

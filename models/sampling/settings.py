@@ -7,11 +7,9 @@ from hashlib import blake2b
 
 @dataclass(frozen=True)
 class Sampling:
-    """How a token is chosen. The filters apply in transformers' order: temperature, `top_k`, `top_p`."""
+    """How a token is chosen."""
 
     temperature: float = 1.0  # 0 is greedy
-    top_p: float = 1.0
-    top_k: int = 0  # 0 keeps every token
     stop_tokens: Collection[int] | None = None  # None: those of the model's generation config
     # Whether the penalties and bans of the generation config apply. Training needs the model's own distribution.
     penalties: bool = False
@@ -21,7 +19,7 @@ class Sampling:
 class Sample:
     tokens: list[int]  # the new ones, with the stop token if there is one
     stopped: bool  # it ended by itself, not at its limit
-    log_probability: float = 0.0  # of all its tokens, at the temperature and before the filters; 0 when greedy
+    log_probability: float = 0.0  # of all its tokens, at the temperature; 0 when greedy
 
 
 @dataclass(frozen=True)

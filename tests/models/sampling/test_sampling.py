@@ -5,7 +5,7 @@ import pytest
 import torch
 from peft import LoraConfig, get_peft_model
 from torch.utils._python_dispatch import TorchDispatchMode
-from transformers import BitsAndBytesConfig, TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
+from transformers import BitsAndBytesConfig
 
 from support.families import FAMILIES, make_family
 from support.tiny import make_model
@@ -124,13 +124,6 @@ def test_the_generation_configs_penalties_apply_only_when_asked_for(setting, sha
         assert tokens_of(sample(model, prompts, [0] * len(prompts), 10, sampling, 2048, share_prefixes)) == expected
 
 
-def filtered(logits, sampling):
-    """The distribution that transformers would draw from."""
-    logits = TemperatureLogitsWarper(float(sampling.temperature))(None, logits)
-    logits = TopKLogitsWarper(sampling.top_k)(None, logits) if sampling.top_k else logits
-    return TopPLogitsWarper(sampling.top_p)(None, logits).softmax(dim=-1).double()
-
-
 def assert_frequencies(drawn, probabilities):
     counts = np.bincount(drawn, minlength=len(probabilities))
     expected = probabilities.numpy() / float(probabilities.sum()) * len(drawn)
@@ -142,27 +135,25 @@ def assert_frequencies(drawn, probabilities):
     assert torch.special.gammaincc(*torch.tensor([len(pooled[0]) - 1, chi_squared]) / 2) > 1e-3  # its p-value
 
 
-@pytest.mark.parametrize(
-    ("temperature", "top_p", "top_k"), [(1, 1, 0), (0.6, 1, 0), (1, 1, 7), (1, 0.5, 0), (2, 0.9, 0), (1.3, 0.7, 40)]
-)
-def test_tokens_are_drawn_as_often_as_transformers_filters_say(temperature, top_p, top_k):
+@pytest.mark.parametrize("temperature", [0.6, 1, 2])
+def test_tokens_are_drawn_as_often_as_their_probabilities_say(temperature):
     logits, rows = 2 * torch.randn(2, 700, generator=torch.Generator().manual_seed(0)), range(400)
-    sampling = Sampling(temperature, top_p, top_k)
+    sampling = Sampling(temperature)
     draws, sources = Draws(sampling, [sample_seed(0, 0, row) for row in rows]), torch.arange(400) % 2
     drawn = torch.stack([draws.next_tokens(logits, rows, sources) for _ in range(40)])
-    for source, probabilities in enumerate(filtered(logits, sampling)):
+    for source, probabilities in enumerate((logits.double() / temperature).softmax(dim=-1)):
         assert_frequencies(drawn[:, source::2].flatten().numpy(), probabilities)
 
 
 def test_whole_answers_are_drawn_as_often_as_the_model_says():
     model, prompt = make_model(initializer_range=0.3).eval(), tokens(0, 9)
-    sampling = Sampling(temperature=0.8, top_k=4, stop_tokens=[])
+    sampling = Sampling(temperature=0.4, stop_tokens=[])
     samples = sample(model, [prompt] * 2000, [sample_seed(1, 2, 3, number) for number in range(2000)], 2, sampling, 64)
     with torch.no_grad():
         logits = model(torch.tensor([[*prompt, token] for token in range(400)])).logits
-    joint = filtered(logits[:1, -2], sampling).T * filtered(logits[:, -1], sampling)
+    logs = (logits.double() / 0.4).log_softmax(dim=-1)
+    joint = (logs[:1, -2].T + logs[:, -1]).exp()
     assert_frequencies([400 * one.tokens[0] + one.tokens[1] for one in samples], joint.flatten())
-    logs = (logits / 0.8).log_softmax(dim=-1)
     for one in samples[:20]:
         first, second = one.tokens
         assert one.log_probability == pytest.approx(float(logs[0, -2, first] + logs[first, -1, second]), abs=1e-4)
@@ -171,7 +162,7 @@ def test_whole_answers_are_drawn_as_often_as_the_model_says():
 @pytest.mark.parametrize("temperature", [0.3, 1.0])  # answers that part late, and at once
 def test_answers_do_not_depend_on_batches_order_ranks_or_sharing(temperature, monkeypatch):
     model, prompts = with_adapter(make_model(initializer_range=0.2)), nested_prompts()
-    rows, sampling = range(len(prompts)), Sampling(temperature, top_p=0.95, stop_tokens=STOPS[::2])
+    rows, sampling = range(len(prompts)), Sampling(temperature, stop_tokens=STOPS[::2])
     seeds, limits = [sample_seed(7, 1, row) for row in rows], [40 - row for row in rows]
     plain = sample(model, prompts, seeds, limits, sampling, 2048, share_prefixes=False)
     expected = [Sample(one.tokens, one.stopped, pytest.approx(one.log_probability, abs=2e-3)) for one in plain]
