@@ -1,11 +1,12 @@
 """Decides how training uses the memory: whether to shard, the size of a micro-batch, and when to refuse."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from ..recipes import Recipe
 from .devices import current_device
-from .footprint import Footprint, footprint
+from .footprint import Footprint, FrozenModel, footprint
 from .hardware import Hardware
 
 _USABLE = 0.8
@@ -30,11 +31,13 @@ class MemoryPlan:
     activation_checkpointing: bool
 
 
-def with_strategy(model: Any, recipe: Recipe, hardware: Hardware, sharded: bool) -> Hardware:
+def with_strategy(
+    model: Any, recipe: Recipe, hardware: Hardware, sharded: bool, beside: Sequence[FrozenModel] = ()
+) -> Hardware:
     """`sharded` is whether FSDP is asked for. `auto` takes it where DDP would not fit."""
     compute = recipe.compute
     if not sharded and compute.strategy == "auto" and compute.accelerate_config is None:
-        cost, row = footprint(model, recipe, hardware), min(recipe.data.max_length or _LONG_ROW, _LONG_ROW)
+        cost, row = footprint(model, recipe, hardware, beside), min(recipe.data.max_length or _LONG_ROW, _LONG_ROW)
         needed = cost.peak(row, compute.activation_checkpointing is not False)
         sharded = needed > _USABLE * hardware.memory and _can_be_sharded(cost, recipe)
     return replace(hardware, sharded=sharded and hardware.processes > 1)

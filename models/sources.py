@@ -51,6 +51,8 @@ def resolve_start(recipe: Recipe, token: str | None = None, weights: bool = True
         weight_bytes=sum(file.stat().st_size for file in _weight_files(base.path)) if base.path else 0,
     )
     for key, source in {"model.adapter": adapter, **start.others}.items():
+        if key in recipe.standalone_models:
+            continue
         if source and source.path and (source is adapter or (source.path / ADAPTER_CONFIG).is_file()):
             _check_adapter_base(key, source, recipe, start)
     return start
@@ -60,6 +62,11 @@ def lacks_weights(start: StartingModel) -> bool:
     """Whether `resolve_start` has more to download."""
     sources = (start.base, start.adapter, *start.others.values())
     return any(source and source.hub_id and source.path and not has_weights(source.path) for source in sources)
+
+
+def has_large_model(start: StartingModel) -> bool:
+    others = (one for one in start.others.values() if one.path and (one.path / "config.json").is_file())
+    return any(map(is_large, (start.base, *others)))
 
 
 def is_large(base: ModelSource) -> bool:

@@ -376,6 +376,8 @@ class Recipe(Settings):
     learning_rates: ClassVar[tuple[float, float]] = (2e-4, 2e-5)
     # Values of `model.name` that the method builds from a config, with nothing to fetch.
     built_in_models: ClassVar[tuple[str, ...]] = ()
+    # The keys among `other_models` that may name an adapter on another base than the model's.
+    standalone_models: ClassVar[tuple[str, ...]] = ()
     # Values of `train.optim` that the method builds itself.
     own_optimizers: ClassVar[tuple[str, ...]] = ()
 

@@ -101,6 +101,7 @@ class DistillGateSettings(GateSettings):
 class DistillRecipe(Recipe):
     """Distillation: a student learns from a teacher."""
 
+    standalone_models = (TEACHER,)
     info = MethodInfo(
         task=TEXT_GENERATION,
         metrics=(TEACHER_LOSS, "loss"),

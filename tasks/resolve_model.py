@@ -8,7 +8,7 @@ from ..errors import UserError
 from ..launch.commands import plain_command
 from ..launch.converters import check_architecture
 from ..launch.topology import topology_of
-from ..models.sources import fill_defaults, is_large, lacks_weights, resolve_start
+from ..models.sources import fill_defaults, has_large_model, lacks_weights, resolve_start
 from ..recipes import Recipe
 from ..store.cache import fit_log
 from ..store.records import StartingModel
@@ -29,7 +29,7 @@ def resolve_model(recipe: Recipe) -> tuple[Recipe, StartingModel]:
         check_architecture(start.base)
     filled = fill_defaults(recipe, start)
     # Finding out takes a process of its own, which a small model is spared.
-    if is_large(start.base) and _needs_sharding(filled, start):
+    if has_large_model(start) and _needs_sharding(filled, start):
         logger.info("The model does not fit one device, so it is sharded: compute.strategy is fsdp.")
         filled.compute.strategy = "fsdp"
     if lacks_weights(start):

@@ -1,7 +1,7 @@
 """The step that finds out, from a model's config alone, whether it fits this machine and whether to shard it."""
 
 from ..errors import UserError
-from ..methods import encoding
+from ..methods import encoding, load_method
 from ..models.footprint import footprint
 from ..models.hardware import Hardware
 from ..models.memory import shortage, with_strategy
@@ -22,8 +22,9 @@ def run(job: FitJob, channel: Channel) -> None:
         write_text(job.out, Fit(sharded=job.sharded, shortage=None).model_dump_json())
         return
     model = model_without_weights(recipe, job.start, processor)
-    hardware = with_strategy(model, recipe, Hardware.of_this_machine(recipe, job.processes, job.machines), job.sharded)
-    fit = Fit(
-        sharded=hardware.sharded, shortage=shortage(footprint(model, recipe, hardware), recipe, _SHORT_ROW, hardware)
-    )
+    beside = load_method(recipe.method).frozen_models(recipe, job.start, processor)
+    machine = Hardware.of_this_machine(recipe, job.processes, job.machines)
+    hardware = with_strategy(model, recipe, machine, job.sharded, beside)
+    cost = footprint(model, recipe, hardware, beside)
+    fit = Fit(sharded=hardware.sharded, shortage=shortage(cost, recipe, _SHORT_ROW, hardware))
     write_text(job.out, fit.model_dump_json())

@@ -16,7 +16,7 @@ from ..models.memory import plan_memory, remedies, shortage, with_strategy
 from ..models.micro_batches import BatchItem, cut, cut_packed, unshared_tokens
 from ..models.sharing.forward import config_obstacle
 from ..models.sharing.trie import count_nodes
-from ..models.sources import is_large
+from ..models.sources import has_large_model
 from ..recipes import Recipe
 from ..store.prepared import PreparedData
 from ..store.records import Record, StartingModel
@@ -58,10 +58,13 @@ def forecast(recipe: Recipe, start: StartingModel, data: PreparedData, hardware:
     """`sharded` is whether FSDP is asked for."""
     check_settings(recipe)
     method = load_method(recipe.method)
-    model = model_without_weights(recipe, start, encoding(recipe.method).load_processor(data.processor, recipe))
+    processor = encoding(recipe.method).load_processor(data.processor, recipe)
+    model, beside = model_without_weights(recipe, start, processor), method.frozen_models(recipe, start, processor)
     # As in a run, which asks only of a large model whether it fits.
-    hardware = with_strategy(model, recipe, hardware, sharded) if sharded or is_large(start.base) else hardware
-    cost, longest = footprint(model, recipe, hardware), data.summary.lengths["max"]
+    hardware = (
+        with_strategy(model, recipe, hardware, sharded, beside) if sharded or has_large_model(start) else hardware
+    )
+    cost, longest = footprint(model, recipe, hardware, beside), data.summary.lengths["max"]
     plan = plan_memory(cost, recipe, longest, hardware)
     shares = method.shares_prefixes and recipe.compute.share_prefixes is not False
     shares = shares and config_obstacle(model.config.get_text_config()) is None

@@ -42,7 +42,7 @@ def greedy(folder, tokenizer, turns, limit):
 def test_a_student_is_trained_judged_with_and_without_references_released_and_retrained(
     distill_recipe, sft_recipe, student, teacher, tuneyard, inline_jobs, tmp_path
 ):
-    sft = prepare(sft_recipe(f"model.name={teacher}", "train.max_steps=25", "lora.enabled=false", "name=first"))
+    sft = prepare(sft_recipe(f"model.name={teacher}", "train.max_steps=25", "name=first"))
     sft.train()
     rows = [row if number % 2 else {"prompt": row["prompt"]} for number, row in enumerate(colour_rows(60))]
     distill_recipe(rows=rows)
@@ -176,11 +176,16 @@ def test_the_teacher_counts_by_its_content_and_the_filter_by_its_code(distill_re
     assert len(ids) == 7
 
 
-def test_check_reads_the_starter_recipe(tuneyard, student, teacher, tmp_path):
+def test_check_reads_the_starter_recipe_and_counts_the_teachers_memory(tuneyard, student, teacher, tmp_path):
     (tmp_path / "asks.csv").write_text("text,category\nMy card is lost.,cards\nWhere is my money?,transfers\n")
     assert tuneyard("init", "distill", "--data", "asks.csv").code == 0
     command = ["check", "distill.yaml", f"model.name={student}", "distill.max_new_tokens=4", "--json"]
-    assert tuneyard(*command, f"distill.teacher={teacher}").json["rows_kept"] == 2
+    with chat_server(colour_of) as server:
+        local, remote = (tuneyard(*command, f"distill.teacher={one}").json for one in (teacher, f"m@{server.url}"))
+    parameters = AutoModelForCausalLM.from_pretrained(teacher).num_parameters()
+    assert local["peak_memory_bytes"] - remote["peak_memory_bytes"] == 4 * parameters and not server.requests
+    refused = tuneyard(*command, f"distill.teacher={save_model(tmp_path / 'base', tokenizer=make_tokenizer(None))}")
+    assert (refused.code, "is no text model with a chat template" in refused.err) == (2, True)
 
 
 def test_the_examples_rows_are_what_its_generator_writes():

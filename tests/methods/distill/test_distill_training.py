@@ -3,7 +3,7 @@ import csv
 import pytest
 import torch
 from datasets import Dataset
-from peft import LoraConfig
+from peft import LoraConfig, PeftModel
 from transformers import AutoModelForCausalLM, AutoTokenizer
 from trl import DistillationConfig, DistillationTrainer
 
@@ -128,6 +128,25 @@ def test_a_teacher_with_a_padded_vocabulary_reads_its_own_system_prompt(distill_
     )
     assert trainer.state.log_history[0]["loss"] == pytest.approx(expected, rel=1e-4)
     assert trainer.taught._sharing.computed_tokens < 2 * len(tokenizer.encode(long)) + 60
+
+
+def test_a_run_on_another_base_teaches_under_the_prompt_that_it_was_trained_with(
+    distill_recipe, sft_recipe, student, teacher, tmp_path
+):
+    sft = prepare(sft_recipe(f"model.name={teacher}", "train.max_steps=2", "name=first", rows=colour_rows(24)))
+    sft.train()
+    rows, settings = colour_rows(3), "distill.beta=0 distill.on_policy=0 train.max_steps=1 data.system_prompt=Hello"
+    alone = settings.replace("=Hello", "=null")
+    tuned = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(teacher), sft.run.model)
+    for own, system in ((settings, "Hello"), (alone, "You name colours.")):
+        ours = prepare(distill_recipe(f"distill.teacher={sft.run.folder}", *own.split(), rows=rows))
+        (taught := ours.trainer()).train()
+        asked = make_tokenizer().decode(taught.taught.prompt_ids({"prompt": turns("Hello", rows[0])[own is alone :]}))
+        assert asked.startswith(f"<|im_start|>system\n{system}<|im_end|>")
+        if own is settings:
+            start = AutoModelForCausalLM.from_pretrained(student)
+            expected = forward_kl(start, tuned, make_tokenizer(), rows, ["Hello", "Hello"])
+            assert taught.state.log_history[0]["loss"] == pytest.approx(expected, rel=1e-4)
 
 
 def test_a_run_stopped_in_its_second_epoch_ends_bit_for_bit_and_two_processes_agree(distill_recipe, tmp_path):
