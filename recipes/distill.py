@@ -153,7 +153,8 @@ class DistillRecipe(Recipe):
     def weights_identity(self) -> dict[str, Any]:
         settings = self.distill.model_dump(exclude_defaults=True)
         if self.distill.filter == "judge":
-            settings["filter"] = self.evaluate.judge and self.evaluate.judge.model_dump(exclude={"key_block"})
+            judge = self.evaluate.judge
+            settings["filter"] = judge and judge.model_dump(exclude={"key_block"}, exclude_defaults=True)
         elif self.distill.filter:
             settings["filter"] = deep_code_identity(self.distill.filter)
         return {"distill": settings}

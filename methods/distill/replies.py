@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
+from accelerate.utils import gather_object
 
 from ...errors import UserError
 from ...evaluation.heartbeat import beat
@@ -30,10 +31,9 @@ def replies_to(
     recipe: DistillRecipe,
     teacher: Teacher,
     questions: Sequence[Question],
-    of_all_ranks: Sequence[Question],
     progress: Callable[[int, int], None],
 ) -> list[Outcome]:
-    """`questions` are this rank's. Every rank calls this, since a sharded teacher needs them all."""
+    """`questions` are this rank's. Every rank calls this before any pass, since a sharded teacher needs them all."""
     cache = ReplyCache.of(recipe, teacher.model.identity, TEACHER, recipe.distill.max_new_tokens)
     found: dict[int, Outcome] = {at: Reply(**reply) for at, one in enumerate(questions) if (reply := cache.get(one))}
     new = [at for at in range(len(questions)) if at not in found]
@@ -41,8 +41,9 @@ def replies_to(
     if isinstance(teacher.model, Endpoint):
         arriving = _from_endpoint(recipe, teacher.model, asked)
     else:
-        serves_others = shard_count() > 1 and not all(map(cache.get, of_all_ranks))
-        arriving = _from_local_model(recipe, teacher.model, asked) if asked or serves_others else iter(())
+        # Each machine may have a cache of its own, so no rank can tell what the others lack.
+        needed = any(gather_object([bool(asked)]) if shard_count() > 1 else asked)
+        arriving = _from_local_model(recipe, teacher.model, asked) if needed else iter(())
     for place, outcome in arriving:
         found[new[place]] = outcome
         if isinstance(outcome, Reply):

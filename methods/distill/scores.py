@@ -1,13 +1,12 @@
 """Scores a student on each test row: against the teacher's greedy answer, and against any reference."""
 
-from dataclasses import replace
 from typing import Any
 
 from ...data.chat.messages import Message
 from ...data.chat.tokens import TokenSequence, decode
 from ...errors import BadRow, UserError
 from ...evaluation.answers import prompt_text, question_of
-from ...evaluation.likelihood import likelihoods, loss_scores, prepare_for_scoring
+from ...evaluation.likelihood import likelihoods, prepare_for_scoring
 from ...evaluation.metrics import load_metrics
 from ...evaluation.scoring import HeldOutRow, Scoring
 from ...integrations.chat_endpoint import Reply
@@ -15,8 +14,8 @@ from ...models.generation import generate
 from ...recipes import DistillRecipe
 from ...recipes.distill import TEACHER, TEACHER_LOSS, TEACHER_MATCH
 from ...store.records import RowScore
-from ..chat.encoding import sequences_of
 from ..chat.prompt_encoding import prompt_ids
+from ..chat.reference_loss import add_reference_loss
 from ..chat.scores import add_answer, parse_answer, warn_of_endless_answers
 from .encoding import DistillEncoder
 from .replies import replies_to
@@ -40,10 +39,7 @@ def score(scoring: Scoring[DistillRecipe]) -> list[RowScore]:
             -one.log_probability / one.tokens,
             one.tokens,
         )
-    with_reference = replace(scoring, rows=[row for row in scoring.rows if row.record["reference"] is not None])
-    for loss in loss_scores(with_reference, sharing, sequences_of, scoring.progress):
-        scores[loss.index].values["loss"] = loss.values["loss"]
-        scores[loss.index].weights["loss"] = loss.weights["loss"]
+    add_reference_loss(scores, scoring, sharing)
     asked = [row for row in scoring.rows if scoring.is_answered(row)]
     prompts, limit = [prompt_ids(row.record) for row in asked], scoring.recipe.answer_limit
     answers = generate(model, scoring.processor, prompts, limit, budget, sharing.obstacle is None, scoring.progress)
@@ -68,10 +64,11 @@ def _teachers_answers(scoring: Scoring[DistillRecipe], encoder: DistillEncoder) 
     recipe = scoring.recipe
     if scoring.answers == "none" and not recipe.asks_teacher_about_sets:
         return {}
-    # Not the one of `scoring.start`, which in a comparison belongs to the model that is scored.
-    teacher, taught = teacher_of(recipe), {}
-    mine, everyones = ([teacher.question(row.content) for row in rows] for rows in (scoring.rows, scoring.all_rows))
-    replies = replies_to(recipe, teacher, mine, everyones, scoring.progress)
+    # Scores are filed under the teacher that was pinned, and by now its name may stand for a later release.
+    # A comparison has no starting model to score, and there `start` is that of the model which is scored.
+    pinned = None if scoring.before == {} else scoring.start.others.get(TEACHER)
+    teacher, taught = teacher_of(recipe, scoring.start if pinned and pinned.path and pinned.path.is_dir() else None), {}
+    replies = replies_to(recipe, teacher, [teacher.question(row.content) for row in scoring.rows], scoring.progress)
     if len(replies) > 1 and not any(isinstance(reply, Reply) for reply in replies):
         raise UserError(f"{TEACHER} refused every test row. {replies[0]}")
     for row, reply in zip(scoring.rows, replies, strict=True):

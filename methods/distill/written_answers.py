@@ -62,7 +62,7 @@ def _ask(setup: TrainingSetup[DistillRecipe], teacher: Teacher) -> list[dict[str
     def progress(done: int, total: int) -> None:
         setup.progress(Progress(label="Asking the teacher", done=done, total=total))
 
-    own = zip(map(value_hash, mine), replies_to(recipe, teacher, mine, distinct, progress), strict=True)
+    own = zip(map(value_hash, mine), replies_to(recipe, teacher, mine, progress), strict=True)
     replies: dict[str, Outcome] = dict(gather_object(list(own)))
     lines = []
     if state.is_main_process:

@@ -1,14 +1,12 @@
 """Scores a GRPO model on each test row: its greedy answer, for the rewards, and the loss of any reference."""
 
-from dataclasses import replace
-
 from ...evaluation.answers import prompt_text, question_of
-from ...evaluation.likelihood import loss_scores, prepare_for_scoring
+from ...evaluation.likelihood import prepare_for_scoring
 from ...evaluation.scoring import Scoring
 from ...recipes import GRPORecipe
 from ...store.records import RowScore
-from ..chat.encoding import sequences_of
 from ..chat.prompt_encoding import prompt_ids
+from ..chat.reference_loss import add_reference_loss
 from .rollouts import Policy, Rollout
 
 _ROWS_AT_ONCE = 256
@@ -27,10 +25,5 @@ def score(scoring: Scoring[GRPORecipe]) -> list[RowScore]:
         for row, rollout in zip(rows, rollouts, strict=True):
             scores[row.index] = policy.as_score(row.index, rollout, row.record["reference"])
             scores[row.index].prompt = prompt_text(question_of(row.content) or [])
-    with_reference = replace(scoring, rows=[row for row in scoring.rows if row.record["reference"] is not None])
-    for loss in loss_scores(with_reference, sharing, sequences_of, scoring.progress):
-        scores[loss.index].values["loss"], scores[loss.index].weights["loss"] = (
-            loss.values["loss"],
-            loss.weights["loss"],
-        )
+    add_reference_loss(scores, scoring, sharing)
     return list(scores.values())

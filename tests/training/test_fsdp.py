@@ -41,6 +41,7 @@ CASES = {
     "dpo": ("dpo", FULL, *ADAM),
     "dpo with a reference": ("dpo", *ADAM, "dpo.reference=reference"),
     "grpo": ("sft", FULL, *SGD, *GRPO),
+    "distill": ("distill", FULL, *SGD),
     "qlora": ("sft", *ADAM, "model.quantization=4bit"),
     "head beside an adapter": ("sft", *SGD, "lora.modules_to_save=[lm_head,input_layernorm]"),
     "experts": ("qwen3_moe", FULL, *ADAM),
@@ -50,7 +51,7 @@ CASES = {
     "speech": ("speech", FULL, *SGD),
 }
 RESUMED = ("full", "sgd", "lora", "dpo")
-SCORED = ("full", "grpo", "qlora", "dpo with a reference", "vlm")
+SCORED = ("full", "grpo", "distill", "qlora", "dpo with a reference", "vlm")
 
 
 def recipe_of(folder, kind, *overrides):
@@ -82,6 +83,9 @@ def recipe_of(folder, kind, *overrides):
         save_model(base, intermediate_size=127 if FULL in overrides else 128, tie_word_embeddings=FULL in overrides)
     if kind == "speech":
         return speech_recipe(folder, base, *overrides)
+    if kind == "distill":
+        teacher = f"distill.teacher={save_model(folder / 'teacher', seed=1)}"
+        overrides = ("method=distill", teacher, "distill.max_new_tokens=6", *overrides)
     if kind == "dpo":
         rows = [{"prompt": row["prompt"], "chosen": row["completion"], "rejected": "Hello"} for row in rows]
         reference = f"dpo.reference={save_model(folder / 'reference', seed=1)}"

@@ -15,7 +15,12 @@ from support.tiny import COLOURS, colour_rows, make_tokenizer, save_model, write
 from support.worker import eventually
 from tuneyard.errors import Interrupted, UserError
 from tuneyard.integrations.chat_endpoint import Endpoint
+from tuneyard.methods import encoding
+from tuneyard.methods.loading import starting_model
 from tuneyard.store.cache import cache_folder
+from tuneyard.store.records import Scores
+from tuneyard.store.samples import read_sample
+from tuneyard.worker.evaluate import score_model
 
 
 def colour_of(body):
@@ -174,6 +179,19 @@ def test_the_teacher_counts_by_its_content_and_the_filter_by_its_code(distill_re
         (tmp_path / "own.py").write_text(f"def fine(prediction, reference):\n    return {value}\n")
         ids.add(prepare(distill_recipe(f"distill.filter={tmp_path}/own.py:fine")).run.id)
     assert len(ids) == 7
+
+
+def test_models_are_scored_against_the_teacher_that_the_run_began_with(distill_recipe, student, tmp_path):
+    held_out = write_rows(tmp_path / "held.jsonl", colour_rows(2, first=50))
+    ours = prepare(distill_recipe(f"data.test={held_out}", "train.max_steps=1"))
+    tokenizer = encoding("distill").load_processor(ours.data.processor, ours.recipe)
+    model = starting_model(ours.recipe, ours.start, tokenizer)
+    scoring = (ours.recipe, ours.start, model, tokenizer, read_sample(ours.data, 2))
+    first = score_model(*scoring).metrics["teacher_loss"]
+    ours.recipe.distill.teacher = str(student)  # as when a run's name has come to mean a later release
+    assert score_model(*scoring).metrics["teacher_loss"] == first
+    # In a comparison, the start is an entrant's own.
+    assert score_model(*scoring, before=Scores(metrics={})).metrics["teacher_loss"] != first
 
 
 def test_check_reads_the_starter_recipe_and_counts_the_teachers_memory(tuneyard, student, teacher, tmp_path):
