@@ -153,7 +153,8 @@ def _print(
 ) -> None:
     console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
     for number, sample in enumerate(samples, 1):
-        console.print(f"Kept row {number}; what carries loss is in [[double brackets]]:", style="bold")
+        how = "; what carries loss is in [[double brackets]]" if sample.trained else ", as the model gets it"
+        console.print(f"Kept row {number}{how}:", style="bold")
         console.print(_marked(sample), end="\n\n")
     summary, rows = data.summary, data.summary.rows
     checkpointing = ", with activation checkpointing" if plan.activation_checkpointing else ""

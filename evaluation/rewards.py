@@ -4,8 +4,10 @@ import copy
 import inspect
 import json
 import math
+import traceback
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
@@ -42,10 +44,13 @@ class Context:
 class Rewards:
     """All but the judge's part, which `add_grade` adds."""
 
-    def __init__(self, recipe: GRPORecipe) -> None:
+    def __init__(self, recipe: GRPORecipe, advice: str = _ADVICE) -> None:
+        """`advice` ends the message about a reward that failed."""
+        self._advice = advice
         self._seconds = recipe.grpo.timeout
         self._has_tools = bool(recipe.grpo.tools)
         self.weights = {reward_name(entry): weight for entry, weight in recipe.grpo.weights.items()}
+        self._files = {reward_name(entry): entry.rpartition(":")[0] for entry in recipe.grpo.rewards}
         self._metrics: dict[str, Metric] = {}
         self._of_trl: dict[str, Callable[..., Any]] = {}
         self._want_turns: set[str] = set()
@@ -126,7 +131,9 @@ class Rewards:
             present = {key for _, row in answers for key in row.get(COLUMNS, ())}
             absent = [key for key in _columns_needed(function) if key not in present]
             hint = f' These rows have no column "{absent[0]}".' if absent else ""
-            raise self._failure(name, scores, self._cause(error), hint) from error
+            if self._has_tools and isinstance(error, TypeError | AttributeError):
+                hint += " With grpo.tools, each completion is a list of turns."
+            raise self._failure(name, scores, self._cause(error, name), hint) from error
         if not isinstance(values, list | tuple) or len(values) != len(answers):
             raise self._failure(name, scores, f"it returned {values!r:.60}", " It must return a value for each answer.")
         return list(values)
@@ -148,7 +155,7 @@ class Rewards:
         try:
             return call_in_time(self._seconds, metric.call, *metric.arguments(score, content))
         except (Exception, SystemExit, TimedOut) as error:
-            raise self._failure(name, [score], self._cause(error)) from error
+            raise self._failure(name, [score], self._cause(error, name)) from error
 
     def _keep(self, name: str, value: Any, score: RowScore) -> None:
         if value is None:
@@ -162,15 +169,17 @@ class Rewards:
             raise self._failure(name, [score], f"it returned {value!r:.60}", hint)
         score.values[name] = number
 
-    def _cause(self, error: BaseException) -> str:
+    def _cause(self, error: BaseException, name: str) -> str:
         if isinstance(error, TimedOut):
             return f"it gave no result in {self._seconds:g} seconds, which is grpo.timeout"
-        return f"{type(error).__name__}: {error}"
+        own = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename == self._files[name]]
+        where = f", in line {own[-1].lineno} of {Path(own[-1].filename).name}" if own else ""
+        return f"{type(error).__name__}: {error}{where}"
 
     def _failure(self, name: str, scores: list[RowScore], cause: str, hint: str = "") -> UserError:
         which = "the answer" if len(scores) == 1 else f"{len(scores):,} answers, such as"
         return UserError(
-            f"{_KEY}: {name} failed on {which} {(scores[0].answer or '')[:80]!r} ({cause}).{hint} {_ADVICE}"
+            f"{_KEY}: {name} failed on {which} {(scores[0].answer or '')[:80]!r} ({cause}).{hint} {self._advice}"
         )
 
 

@@ -48,6 +48,12 @@ _OUR_NAMES = {
     "compute.micro_batch_tokens": "per_device_eval_batch_size",
 }
 FAMILIAR_KEYS = {theirs: ours for ours, names in _OUR_NAMES.items() for theirs in names.split()}
+# These depend on the method, so they count only within its section.
+_FAMILIAR_IN_A_SECTION = {
+    "max_completion_length": "max_new_tokens",
+    "lmbda": "on_policy",
+    "teacher_model_name_or_path": "teacher",
+}
 
 
 def nearest(word: str, choices: Iterable[str], cutoff: float = 0.6) -> str:
@@ -114,6 +120,8 @@ def _suggestion(key: str, settings: type[Settings]) -> str:
         keys = list(_keys(named, f"{section}."))
     if FAMILIAR_KEYS.get(name) in keys:
         return f" Here that is {FAMILIAR_KEYS[name]}."
+    if (ours := f"{section}.{_FAMILIAR_IN_A_SECTION.get(name)}") in keys:
+        return f" Here that is {ours}."
     elsewhere = [known for known in keys if known.rpartition(".")[2] == name.lower()]
     if elsewhere:
         return f" Did you mean {' or '.join(elsewhere)}?"

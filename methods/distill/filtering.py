@@ -24,6 +24,15 @@ def filter_of(recipe: DistillRecipe) -> Metric | None:
     return next(iter(load_metrics([name], key="distill.filter")), None)
 
 
+def refuse_filter_of_references(recipe: DistillRecipe) -> None:
+    """For rows of which none has a reference."""
+    if (metric := filter_of(recipe)) and metric.needs_reference:
+        raise UserError(
+            f"distill.filter: {metric.name} needs a reference answer, and no row has one. "
+            "Name its column, as in data.columns: {completion: answer}, or choose another filter."
+        )
+
+
 def passes_filter(recipe: DistillRecipe, answers: Sequence[tuple[Message, dict[str, Any]]]) -> list[bool]:
     """Each answer comes with its row. One to which the filter does not apply passes."""
     floor, metric = recipe.distill.filter_floor, filter_of(recipe)

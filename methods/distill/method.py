@@ -11,6 +11,7 @@ from ...recipes import DistillRecipe
 from ...store.records import StartingModel
 from .. import Method, Prediction, Request
 from ..chat.prediction import predict_text
+from .checks import try_teacher
 from .filtering import filter_of
 from .local_teacher import LocalTeacher
 from .scores import score, warnings
@@ -42,4 +43,5 @@ METHOD = Method(
     shares_prefixes=True,
     frozen_models=frozen_models,
     warnings=warnings,
+    try_settings=try_teacher,
 )

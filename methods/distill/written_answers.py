@@ -21,7 +21,7 @@ from ...store.records import Progress
 from ...training.order import StepLoader, total_steps
 from ...training.setup import TrainingSetup
 from .encoding import DistillEncoder
-from .filtering import filter_of, passes_filter
+from .filtering import passes_filter, refuse_filter_of_references
 from .replies import Outcome, replies_to
 from .teacher import Teacher
 
@@ -46,15 +46,12 @@ def written_answers(setup: TrainingSetup[DistillRecipe], teacher: Teacher) -> di
 
 
 def _ask(setup: TrainingSetup[DistillRecipe], teacher: Teacher) -> list[dict[str, Any]]:
-    recipe, state, metric = setup.recipe, PartialState(), filter_of(setup.recipe)
+    recipe, state = setup.recipe, PartialState()
     trained = dict.fromkeys(_trained_rows(setup))
     held_out = dict.fromkeys(record["content"] for record in setup.validation_rows)
     contents = {text: json.loads(text) for text in trained | held_out}
-    if metric and metric.needs_reference and not any("messages" in content for content in contents.values()):
-        raise UserError(
-            f"distill.filter: {metric.name} needs a reference answer, and no row has one. "
-            "Name its column, as in data.columns: {completion: answer}, or choose another filter."
-        )
+    if not any("messages" in content for content in contents.values()):
+        refuse_filter_of_references(recipe)
     asked = {text: teacher.question(content) for text, content in contents.items()}
     distinct = list({value_hash(one): one for one in asked.values()}.values())
     mine = distinct[state.process_index :: state.num_processes]

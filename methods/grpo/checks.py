@@ -21,12 +21,13 @@ from .rollouts import Policy, Rollout
 _ROWS = 32
 _REFERENCES = "references"
 _JUNK = "lorem ipsum 73 zebra, the the the {purple} 0.5 yes no!"
+_ADVICE = "It was tried on references, empty answers and junk, since a model may write any text."
 
 
 def try_rewards(recipe: GRPORecipe, data: PreparedData, tokenizer: Any) -> Trial:
     """The judge is left out, since it may need a GPU or cost money."""
     check_extra(recipe)
-    rewards, rows = Rewards(recipe), data.split("train")
+    rewards, rows = Rewards(recipe, _ADVICE), data.split("train")
     rewards.check_rows(rows)
     if list(rewards.weights) == [JUDGE]:
         return Trial()

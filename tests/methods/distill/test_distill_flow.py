@@ -206,6 +206,20 @@ def test_check_reads_the_starter_recipe_and_counts_the_teachers_memory(tuneyard,
     assert (refused.code, "is no text model with a chat template" in refused.err) == (2, True)
 
 
+def test_check_says_how_the_student_learns_and_which_settings_do_nothing(tuneyard, student, teacher, tmp_path):
+    (tmp_path / "asks.csv").write_text("question\nMy card is lost.\nWhere is my money?\n")
+    tuneyard("init", "distill", "--data", "asks.csv")
+    command = ["check", "distill.yaml", f"model.name={student}", "distill.max_new_tokens=4"]
+    itself = tuneyard(*command, f"distill.teacher={student}", "distill.on_policy=0", "gate.metric=loss").out
+    assert "gives its distribution" in itself and "double brackets" not in itself
+    assert "nothing to learn" in itself and "distill.on_policy has no effect" in itself
+    assert "gate.metric: loss needs a reference" in itself
+    command.append(f"distill.teacher={teacher}")
+    filtered = tuneyard(*command, "distill.filter=stop_rate").out
+    assert "writes the answers" in filtered and "nothing to learn" not in filtered and "reference" not in filtered
+    assert "exact_match needs a reference answer" in tuneyard(*command, "distill.filter=exact_match").err
+
+
 def test_the_examples_rows_are_what_its_generator_writes():
     folder = files("tuneyard.examples") / "distill"
     rows = [json.loads(line) for line in (folder / "questions.jsonl").read_text(encoding="utf-8").splitlines()]
