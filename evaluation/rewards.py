@@ -15,6 +15,7 @@ from ..data.chat.messages import Message
 from ..errors import UserError
 from ..recipes import GRPORecipe, Recipe
 from ..recipes.grpo import REWARD
+from ..recipes.mistakes import nearest
 from ..recipes.user_code import import_object
 from ..store.records import RowScore
 from .answers import final_messages, final_texts, question_of
@@ -76,15 +77,15 @@ class Rewards:
             )
         # A row without a column gives None, with which a misspelt name would just make every answer wrong.
         absent = {key: name for name, function in self._of_trl.items() for key in _columns_needed(function)}
+        present: set[str] = set()
         for content in rows.data.column("content"):
-            for key in json.loads(content.as_py()).get(COLUMNS, {}).keys() - {"prompt"}:
-                absent.pop(key, None)
-            if not absent:
+            present |= json.loads(content.as_py()).get(COLUMNS, {}).keys() - {"prompt"}
+            if not (absent := {key: name for key, name in absent.items() if key not in present}):
                 return
         for key, name in absent.items():
             raise UserError(
-                f'{_KEY}: {name} asks for "{key}", and no row has a value for it. Name the parameter after a column. '
-                "The dialogue comes as prompts, completions and reference."
+                f'{_KEY}: {name} asks for "{key}", and no row has a value for it.{nearest(key, sorted(present))} '
+                "Name the parameter after a column. The dialogue comes as prompts, completions and reference."
             )
 
     def add_to(self, answers: Sequence[Answered], context: Context | None = None) -> None:

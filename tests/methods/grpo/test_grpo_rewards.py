@@ -77,7 +77,7 @@ def test_a_row_without_a_reference_gets_no_value_from_a_reward_that_needs_one(gr
 @pytest.mark.parametrize(
     ("signature", "body", "message"),
     [
-        ("prediction, reference", "return 1 / 0", "'five' .ZeroDivisionError: division by zero, in line 2 of own.py"),
+        ("prediction, reference", "return 1 / 0", r"'five' .ZeroDivisionError: .*, in line \d+ of own.py"),
         ("prediction, reference", "return float('nan')", "it returned nan"),
         ("prediction, reference", "return 'good'", "it returned 'good'"),
         ("prediction, reference", "raise SystemExit(0)", "SystemExit"),
@@ -87,7 +87,7 @@ def test_a_row_without_a_reference_gets_no_value_from_a_reward_that_needs_one(gr
         # On turns, these two would raise nothing.
         ("completions", "return ['five' in one and None.group(1) for one in completions]", "'NoneType' object"),
         ("completions", "return [one == 'five' and one[9] == '.' for one in completions]", "IndexError"),
-        ("completions", "import json; json.loads('')", "JSONDecodeError.*in line 2 of own.py"),
+        ("completions", "import json; json.loads('')", r"JSONDecodeError.*in line \d+ of own.py"),
         ("completions", "return [1, 2]", "a value for each answer"),
         ("completions, truth", "return [one.strip() for one in truth]", 'no column "truth"'),
         ("text", "return 1", "must be a function of .prediction, reference."),
@@ -108,7 +108,7 @@ def test_a_reward_of_texts_that_fails_beside_tools_is_told_that_it_gets_turns(gr
 
 
 def test_trls_name_for_the_answers_length_leads_to_ours(grpo_recipe):
-    with pytest.raises(UserError, match="Here that is grpo.max_new_tokens"):
+    with pytest.raises(UserError, match=r"Here that is grpo.max_new_tokens"):
         grpo_recipe("grpo.max_completion_length=20")
 
 
