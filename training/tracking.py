@@ -53,7 +53,9 @@ class Tracking(TrainerCallback):
 
     def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, float], **_: Any) -> None:
         if "eval_loss" in logs:
-            logger.info("Step %d: validation loss %.4f", state.global_step, logs["eval_loss"])
+            # Where there is a reward, the loss is only its negative.
+            name = "reward" if "eval_reward" in logs else "loss"
+            logger.info("Step %d: validation %s %.4f", state.global_step, name, logs[f"eval_{name}"])
         # A step that is about to be validated goes to a tracker once, with both.
         if "eval_loss" in logs or not control.should_evaluate:
             self._send(state.log_history[-3:])
