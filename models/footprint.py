@@ -1,6 +1,7 @@
 """Estimates the memory that training takes, from a model's shapes. Its weights need not be loaded."""
 
 import math
+from contextlib import suppress
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -86,8 +87,11 @@ class _Weights:
 
 def _weights_by_part(model: Any, quantization: str, stored: int) -> tuple[_Weights, _Weights, _Weights]:
     """Those of the embeddings and the head, of towers for images or sound, and of the decoder's layers."""
-    ends = filter(None, (model.get_input_embeddings(), model.get_output_embeddings()))
-    in_ends = {id(weights) for module in ends for weights in module.parameters()}
+    ends = [model.get_output_embeddings()]
+    # A class of the user's own need not say where its embeddings are.
+    with suppress(NotImplementedError):
+        ends.append(model.get_input_embeddings())
+    in_ends = {id(weights) for module in filter(None, ends) for weights in module.parameters()}
     in_text = {id(weights) for weights in _text_model(model).parameters()}
     # bitsandbytes replaces linear layers only. Experts are not, and keep their 16 bits.
     linear = {id(module.weight) for module in model.modules() if isinstance(module, nn.Linear | Conv1D)} - in_ends

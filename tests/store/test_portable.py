@@ -12,6 +12,7 @@ from tuneyard.integrations.hub import public_files
 from tuneyard.store.checkpoints import all_checkpoints, is_whole
 from tuneyard.store.files import folder_hash
 from tuneyard.store.portable import make_portable, portable_configs
+from tuneyard.store.records import ModelSource
 from tuneyard.worker.export import export
 
 STORED = Path(__file__).parents[1] / "stored" / "0.1.0"
@@ -102,7 +103,7 @@ def test_a_run_of_the_first_release_is_exported_and_pushed_with_them_and_stays_a
 
 def test_an_export_holds_the_parser_of_its_tool_calls(tmp_path, sft_recipe):
     make_tokenizer(parsing.CHATML.read_text()).save_pretrained(tmp_path / "model")
-    export(sft_recipe(), None, tmp_path / "model", tmp_path / "out")
+    export(sft_recipe(), ModelSource(commit="built in"), tmp_path / "model", tmp_path / "out")
     written = '<tool_call>\n{"name": "paint", "arguments": {"colour": "blue"}}\n</tool_call>'
     parsed = AutoTokenizer.from_pretrained(tmp_path / "out").parse_response(written, prefix="")
     assert parsed["tool_calls"][0]["function"] == {"name": "paint", "arguments": {"colour": "blue"}}
