@@ -1,8 +1,8 @@
 """Estimates the memory that training takes, from a model's shapes. Its weights need not be loaded."""
 
 import math
-from contextlib import suppress
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
