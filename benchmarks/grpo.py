@@ -129,6 +129,12 @@ def stock(recipe: GRPORecipe, prompts: list[Dialogue], steps: int, limit: int, r
     return timed(GRPOTrainer(recipe.model.name, checksum, config, dataset, peft_config=lora))
 
 
+def continuous_batching() -> dict[str, Any]:
+    """Left alone on a CPU, its cache would take half of the machine's memory."""
+    cache = {"page_size": 32, "num_blocks": 1024, "max_batch_tokens": 512} if current_device().type == "cpu" else None
+    return {"use_transformers_continuous_batching": True, "transformers_continuous_batching_config": cache}
+
+
 def best_settings(recipe: GRPORecipe, prompts: list[Dialogue], limit: int) -> dict[str, Any]:
     """The size of a forward pass, then the way of generating, each by one short step."""
     on_cpu = current_device().type == "cpu"
@@ -145,7 +151,7 @@ def best_settings(recipe: GRPORecipe, prompts: list[Dialogue], limit: int) -> di
     stock(recipe, trial, 1, 2, sizes[0])  # warms up
     times = {size: seconds({"rows": size}) for size in sizes}
     plain = {"rows": min(times, key=times.__getitem__)}
-    batching = plain | {"use_transformers_continuous_batching": True}
+    batching = plain | continuous_batching()
     return batching if seconds(batching) < min(times.values()) else plain
 
 
