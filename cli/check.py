@@ -118,7 +118,7 @@ def _hardware(recipe: Recipe, gpu: str | None) -> tuple["Hardware", bool, list[s
     try:
         topology = topology_of(recipe)
         processes, machines, sharded = (
-            topology.processes or len(topology.gpus) or 1,
+            topology.planned_processes,
             topology.machines,
             topology.sharded,
         )

@@ -13,7 +13,6 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from ..errors import TransientError
-from ..models.gpus import visible_gpus as visible_gpus
 
 logger = logging.getLogger(__name__)
 

@@ -10,10 +10,10 @@ from typing import Any
 import yaml
 
 from ..errors import UserError
+from ..models.gpus import visible_gpus
 from ..recipes import Recipe
 from ..recipes.secrets import step_env
 from .allocation import machines_to_use, pod_address
-from .leases import visible_gpus
 
 logger = logging.getLogger(__name__)
 
@@ -31,6 +31,11 @@ class Topology:
     address: str  # of the first machine
     sharded: bool
     own_config: dict[str, Any]  # the user's
+
+    @property
+    def planned_processes(self) -> int:
+        """On each machine, if all its GPUs are free."""
+        return self.processes or len(self.gpus) or 1
 
     def accelerate_config(self, processes: int, port: int, machine_rank: int = 0) -> dict[str, Any]:
         total = processes * self.machines

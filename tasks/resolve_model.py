@@ -45,7 +45,7 @@ def _needs_sharding(recipe: Recipe, start: StartingModel) -> bool:
         job = FitJob(
             recipe=recipe,
             start=start,
-            processes=topology.processes or len(topology.gpus) or 1,
+            processes=topology.planned_processes,
             machines=topology.machines,
             sharded=topology.sharded,
             out=Path(folder) / "fit.json",
