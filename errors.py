@@ -21,6 +21,10 @@ class Interrupted(TransientError):
     """A heavy step was asked to stop, and saved its work first."""
 
 
+class Diverged(TuneyardError):
+    """Training gave NaN or infinite numbers. In a sweep that is a trial's result, and no failure."""
+
+
 class DiskFull(TuneyardError):
     """A write found no room. Trying again cannot help."""
 

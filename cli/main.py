@@ -56,6 +56,13 @@ def retrain_main() -> NoReturn:
     _execute("retrain", parser.parse_intermixed_args())
 
 
+def sweep_main() -> NoReturn:
+    """The command line of `python flows/sweep_flow.py`."""
+    parser = argparse.ArgumentParser(description="Search for better settings of a recipe of any method.")
+    _sweep(parser)
+    _execute("sweep", parser.parse_intermixed_args())
+
+
 def eval_main() -> NoReturn:
     """The command line of `python flows/eval_flow.py`."""
     parser = argparse.ArgumentParser(description="Score models side by side.")
@@ -77,7 +84,7 @@ def _execute(command: str, arguments: argparse.Namespace) -> NoReturn:
         _fail(str(error), 2 if isinstance(error, UserError) else 1)
     except KeyboardInterrupt:
         again = "The same command without --fresh" if getattr(arguments, "fresh", False) else "The same command"
-        _fail(f"Stopped. {again} goes on from here." if command in ("run", "retrain") else "Stopped.", 130)
+        _fail(f"Stopped. {again} goes on from here." if command in ("run", "retrain", "sweep") else "Stopped.", 130)
     except BrokenPipeError:
         # The reader has seen enough, as `head` does. Python would complain again as it closes the stream.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
@@ -145,6 +152,12 @@ def _retrain(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--start-from", choices=("base", "release"), default="base", help="the recipe's model, or the current release"
     )
+    _json(parser)
+
+
+def _sweep(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("recipe", metavar="RECIPE", help="a YAML recipe")
+    _overrides(parser, "sweep.trials=16")
     _json(parser)
 
 
@@ -240,6 +253,7 @@ COMMANDS: dict[str, tuple[Callable[[argparse.ArgumentParser], Any], str]] = {
     "rows": (_rows, "print a data file as it is read, as JSON Lines"),
     "check": (_check, "show what a recipe would train on, and what it would take"),
     "run": (_run, "train, evaluate and release; running again resumes or reuses"),
+    "sweep": (_sweep, "try settings on the validation rows; only the winner is tested and released"),
     "retrain": (_retrain, "run if the data or settings are new, and clear up after older runs"),
     "predict": (_predict, "try a trained model, or any other"),
     "eval": (_eval, "score runs, folders, Hub models and chat endpoints side by side"),

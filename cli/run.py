@@ -26,18 +26,28 @@ def command(arguments: Namespace) -> None:
 
 
 def run_flow(recipe: Recipe, as_json: bool, retrain: bool, **parameters: Any) -> None:
+    result = call_flow("retrain" if retrain else None, recipe, **parameters)
+    if as_json:
+        print_json(result.model_dump(mode="json"), indent=2)
+    else:
+        run = Run(result.run_dir)
+        print_result(summarise(run, recipe, result), run.release_line.registry().current)
+
+
+def call_flow(name: str | None, recipe: Recipe, **parameters: Any) -> Any:
+    """`name` is that of a flow that takes any method. Without it, the method's own flow is called."""
     quiet_libraries()
     import httpx
     from prefect.exceptions import PrefectHTTPStatusError
 
-    from ..flows import retrain_flow
+    from .. import flows
     from ..flows.pipeline import flow_of
 
     log_plainly()
     require_server()
-    flow: Any = retrain_flow if retrain else flow_of(recipe.method)
+    flow: Any = getattr(flows, f"{name}_flow") if name else flow_of(recipe.method)
     try:
-        result = flow(recipe, **parameters)
+        return flow(recipe, **parameters)
     except (httpx.TransportError, PrefectHTTPStatusError, RuntimeError) as error:
         # Prefect's first request wraps its failure in a RuntimeError.
         cause = error.__cause__ if isinstance(error, RuntimeError) else error
@@ -47,11 +57,6 @@ def run_flow(recipe: Recipe, as_json: bool, retrain: bool, **parameters: Any) ->
         what = f"answered with error {status}" if status else "has gone away"
         print(f"Error: The Prefect server {what}. {_NOTHING_LOST}", file=sys.stderr, flush=True)
         os._exit(1)  # at a normal exit, Prefect would try each unsent event for minutes more
-    if as_json:
-        print_json(result.model_dump(mode="json"), indent=2)
-    else:
-        run = Run(result.run_dir)
-        print_result(summarise(run, recipe, result), run.release_line.registry().current)
 
 
 def example_recipe(method: str) -> Path:

@@ -10,15 +10,19 @@ from typing import Any
 
 from ..errors import UserError
 from ..recipes.fields import flattened
+from ..reports.charts import read_columns
 from ..reports.wording import clip, promote_command, value
 from ..store.locations import local_path
+from ..store.mirror import fetch_all_but_weights
+from ..store.records import Training
 from ..store.registry import Registry
 from ..store.runs import Run, find_run, runs_under
 from ..store.status import status_of
+from ..store.trials import TrialOutcome
 from .run_reference import find_release_line, finish_interrupted_change
 from .terminal import log_plainly, print_json, print_table, printable
 
-_NOT_COMPARED = ("output_dir", "name")
+_NOT_COMPARED = ("output_dir", "name", "sweep")
 
 
 def command(arguments: Namespace) -> None:
@@ -74,7 +78,31 @@ def _entry(run: Run, registry: Registry) -> dict[str, Any]:
         "steps": result and result.steps,
         "metrics": result.metrics.after if result else {},
         "gate": result and result.gate.model_dump(mode="json"),
+        "validation": _validation(run),
+        "trial": (trial := TrialOutcome.stored_in(run.folder)) and trial.model_dump(exclude={"format_version"}),
     }
+
+
+def _validation(run: Run) -> dict[str, float]:
+    """What training measured at the step that was kept, or in an unfinished run at the newest."""
+    with suppress(UserError):
+        fetch_all_but_weights(run.metrics)
+    columns, training = read_columns(run.metrics), Training.stored_in(run.folder)
+    # Where there is a reward, the loss is only its negative.
+    name = "reward" if "eval_reward" in columns else "loss"
+    values = dict(columns.get(f"eval_{name}", []))
+    step = training.kept_step if training else max(values, default=0)
+    return {name: values[step]} if step in values else {}
+
+
+def _validation_cells(entries: list[dict[str, Any]]) -> dict[str, list[str]]:
+    """By heading, a cell for each run. A sweep scores more rows than training does, so it has columns of its own."""
+    scores = [{("validation", name): score for name, score in entry["validation"].items()} for entry in entries]
+    for own, trial in zip(scores, (entry["trial"] for entry in entries), strict=True):
+        if trial and trial["score"] is not None:
+            own["sweep", trial["metric"]] = trial["score"]
+    columns = sorted({column for own in scores for column in own}, reverse=True)
+    return {" ".join(one): [value(one[1], own[one]) if one in own else "" for own in scores] for one in columns}
 
 
 def _gate_metrics(run: Run, entry: dict[str, Any]) -> list[str]:
@@ -89,18 +117,23 @@ def _gate_metrics(run: Run, entry: dict[str, Any]) -> list[str]:
 def _list(runs: list[Run], entries: list[dict[str, Any]]) -> None:
     """Each metric that a gate goes by has a column of its own."""
     metrics = list(dict.fromkeys(name for both in zip(runs, entries, strict=True) for name in _gate_metrics(*both)))
-    rows = []
-    for entry in entries:
+    rows, validation = [], _validation_cells(entries)
+    for place, entry in enumerate(entries):
         started = entry["created"][:16].replace("T", " ")
         facts = [entry["name"], entry["run_id"], started, _status(entry), f"{entry['rows']['train']:,}"]
+        facts += [cells[place] for cells in validation.values()]
         rows.append(facts + [_shown(metric, entry) if metric in entry["metrics"] else "" for metric in metrics])
-    print_table(["Name", "Run", "Started (UTC)", "Status", "Rows", *metrics], rows)
+    print_table(
+        ["Name", "Run", "Started (UTC)", "Status", "Rows", *validation, *(f"test {name}" for name in metrics)], rows
+    )
     newest_waiting = {entry["run_dir"].parent: entry for entry in entries if entry["status"] == "waiting"}
     for entry in newest_waiting.values():
         print(printable(f"Run {entry['run_id']} is waiting. To release it: {promote_command(entry['run_dir'])}"))
 
 
 def _status(entry: dict[str, Any]) -> str:
+    if entry["status"] == "unfinished" and (trial := entry["trial"]) and trial["status"] != "won":
+        return "lost a sweep" if trial["status"] == "lost" else f"{trial['status']} at step {trial['steps']:,}"
     by_hand = entry["status"] == "current" and entry["gate"] and entry["gate"]["verdict"] != "passed"
     return "current, by hand" if by_hand else entry["status"]
 
@@ -108,10 +141,11 @@ def _status(entry: dict[str, Any]) -> str:
 def _compare(runs: list[Run], entries: list[dict[str, Any]]) -> None:
     rows = [["status", *map(_status, entries)]]
     rows.append(["training rows", *(f"{entry['rows']['train']:,}" for entry in entries)])
+    rows += [[heading, *cells] for heading, cells in _validation_cells(entries).items()]
     for metric in dict.fromkeys(name for entry in entries for name in entry["metrics"]):
-        rows.append([metric, *(_shown(metric, entry) for entry in entries)])
+        rows.append([f"test {metric}", *(_shown(metric, entry) for entry in entries)])
     settings = [flattened(run.recipe().model_dump()) for run in runs]
-    for key in dict.fromkeys(key for own in settings for key in own if key not in _NOT_COMPARED):
+    for key in dict.fromkeys(key for own in settings for key in own if key.partition(".")[0] not in _NOT_COMPARED):
         values = [json.dumps(own.get(key), ensure_ascii=False).strip('"') for own in settings]
         if len(set(values)) > 1:
             rows.append([key, *(clip(value, 60) for value in values)])

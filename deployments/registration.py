@@ -1,4 +1,4 @@
-"""Creates or updates the deployments of recipes: to run by hand, to retrain on a schedule, to promote, to roll back."""
+"""Creates or updates a recipe's deployments: to run, to sweep, to retrain on a schedule, to promote, to roll back."""
 
 import logging
 import re
@@ -98,7 +98,7 @@ def deploy(
         planned = replace(planned, recipe=with_secrets_in_blocks(planned.recipe))
         if is_on_another_pool(client, planned, pool):
             logger.warning("%s was deployed on another pool, and moves to %s.", planned.name, pool)
-        wanted = [_training(flow_of(planned.recipe.method), planned, {})]
+        wanted = [_training(flow_of(planned.recipe.method), planned, {}), _training(flows.sweep_flow, planned, {})]
         if retraining:
             options = {"start_from": retraining.start_from}
             wanted.append(_training(flows.retrain_flow, planned, options, retraining.schedule))

@@ -1,8 +1,9 @@
-"""The Prefect flows, for each method, retraining and changing a release, and the record that they return."""
+"""The Prefect flows, for each method, sweeps, retraining and changing a release, and the records that they return."""
 
 from ..errors import TuneyardError, UserError
 from ..store.comparisons import EvalResult
 from ..store.records import RunResult
+from ..store.sweeps import SweepResult
 from .distill_flow import distill_flow
 from .dpo_flow import dpo_flow
 from .eval_flow import eval_flow
@@ -13,11 +14,13 @@ from .retrain_flow import retrain_flow
 from .rollback_flow import rollback_flow
 from .sft_flow import sft_flow
 from .speech_flow import speech_flow
+from .sweep_flow import sweep_flow
 from .vlm_flow import vlm_flow
 
 __all__ = [
     "EvalResult",
     "RunResult",
+    "SweepResult",
     "TuneyardError",
     "UserError",
     "distill_flow",
@@ -30,5 +33,6 @@ __all__ = [
     "rollback_flow",
     "sft_flow",
     "speech_flow",
+    "sweep_flow",
     "vlm_flow",
 ]

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Callable
 from datetime import datetime
 from importlib import import_module
-from typing import Any, NamedTuple, ParamSpec
+from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 from prefect import Flow
 from prefect.runtime import flow_run
@@ -39,6 +39,7 @@ from .run_names import chosen_name
 logger = logging.getLogger(__name__)
 
 P = ParamSpec("P")
+T = TypeVar("T")
 
 
 class Scored(NamedTuple):
@@ -64,14 +65,22 @@ def starting_point(recipe: Recipe) -> tuple[Recipe, StartingModel, Files]:
 
 
 def train_and_release(
-    recipe: Recipe, start: StartingModel, data: PreparedData, fresh: bool = False, lineage: Lineage | None = None
+    recipe: Recipe,
+    start: StartingModel,
+    data: PreparedData,
+    fresh: bool = False,
+    lineage: Lineage | None = None,
+    just_trained: bool = False,
 ) -> RunResult:
+    """`just_trained` is for a run that this flow has trained already, as a sweep has its winner."""
     check_feed(recipe, data)
     run = find_or_start_run(recipe, start, data, fresh, lineage)
     while True:
         try:
             with run.locked(), flushed_afterwards():
-                return judge_and_release(recipe, run, start, data, train_and_score(recipe, run, start, data))
+                scored = train_and_score(recipe, run, start, data)
+                scored.trained.cached &= not just_trained
+                return judge_and_release(recipe, run, start, data, scored)
         except Overtaken:
             logger.warning("Another machine took over while this one was out of touch. Going on from what it stored.")
 
@@ -101,7 +110,7 @@ def judge_and_release(recipe: Recipe, run: Run, start: StartingModel, data: Prep
             return report(recipe, run, result)
 
 
-def pipeline_flow(name: str) -> Callable[[Callable[P, RunResult]], Flow[P, RunResult]]:
+def pipeline_flow(name: str) -> Callable[[Callable[P, T]], Flow[P, T]]:
     """Prefect's `flow` decorator, with the settings that all our flows have."""
     quiet_tracebacks()
     # A flow checks its own recipe: Prefect's check gives no plain message, and would refuse a partial override.

@@ -9,7 +9,7 @@ from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 
 from .. import errors
-from ..errors import DiskFull, OutOfMemory, TransientError, TuneyardError
+from ..errors import DiskFull, Diverged, OutOfMemory, TransientError, TuneyardError
 from ..store.disk import disk_full, has_no_room
 from ..store.locations import address
 from ..store.records import Progress
@@ -80,7 +80,7 @@ def _launch(
             break
         raise kind(
             f"{failure.message.rstrip('.')}. {_see(log)}"
-            if kind in (TuneyardError, TransientError)
+            if kind in (TuneyardError, TransientError, Diverged)
             else failure.message
         )
     if _kernel_kills() > kernel_kills:

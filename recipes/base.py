@@ -24,6 +24,7 @@ from .fields import (
     seconds_in,
 )
 from .methods import MethodInfo
+from .sweep import SweepSettings
 
 FROM_SCRATCH = "from-scratch"  # as `model.name`, for the methods that can build a model
 
@@ -400,6 +401,7 @@ class Recipe(Settings):
     train: TrainSettings = Field(default_factory=TrainSettings, description="The optimisation.")
     evaluate: EvaluateSettings = Field(default_factory=EvaluateSettings, description="How models are scored.")
     gate: GateSettings = Field(default_factory=GateSettings, description="What a model must pass to be released.")
+    sweep: SweepSettings = Field(default_factory=SweepSettings, description="What `tuneyard sweep` searches.")
     export: ExportSettings = Field(default_factory=ExportSettings, description="A file to release beside the model.")
     hub: HubSettings = Field(default_factory=HubSettings, description="Publishing to the Hugging Face Hub.")
     wandb: WandbSettings = Field(default_factory=WandbSettings, description="Tracking in Weights & Biases.")

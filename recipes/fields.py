@@ -5,6 +5,8 @@ import os
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import reduce
+from operator import getitem
 from pathlib import Path
 from typing import Annotated, Any, get_args, get_origin
 
@@ -212,7 +214,9 @@ def with_locations(
         value, section = values.get(key), section_of(field)
         if section and isinstance(value, str) and "name" in section.model_fields and key in ("model", "tokenizer"):
             value = {"name": value}
-        if section and isinstance(value, dict):
+        if key == "sweep" and isinstance(value, dict) and isinstance(value.get("space"), dict):
+            result[key] = value | {"space": _space_with_locations(value["space"], settings, change)}
+        elif section and isinstance(value, dict):
             result[key] = with_locations(value, section, change, f"{prefix}{key}.")
         optional = optional_section_of(field.annotation)
         # Beside a base_url, a model is the server's name for it.
@@ -229,6 +233,27 @@ def with_locations(
             elif isinstance(value, list):
                 result[key] = [change(prefix + key, item, anchor) if isinstance(item, str) else item for item in value]
     return result
+
+
+def _space_with_locations(
+    space: dict[str, Any], settings: type[Settings], change: Callable[[str, str, Anchor], str]
+) -> dict[str, Any]:
+    """A sweep's choice for a key may name a file wherever the key itself may."""
+
+    def changed(key: str, choice: Any) -> Any:
+        return reduce(getitem, key.split("."), with_locations(nested(key, choice), settings, change, "sweep.space."))
+
+    return {
+        key: [changed(key, choice) for choice in values] if isinstance(values, list) else values
+        for key, values in flattened(space).items()
+    }
+
+
+def nested(key: str, value: Any) -> dict[str, Any]:
+    """A dotted key and its value, as tables inside each other."""
+    for part in reversed(key.split(".")):
+        value = {part: value}
+    return value
 
 
 def flattened(values: dict[str, Any], prefix: str = "") -> dict[str, Any]:

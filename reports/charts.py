@@ -5,9 +5,13 @@ import io
 import logging
 import math
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
+from html import escape
 from pathlib import Path
 from statistics import fmean
+from typing import Any
 
 from ..store.files import value_hash, write_text
 from ..store.runs import Run
@@ -16,10 +20,10 @@ from .summary import RunSummary
 MAX_POINTS = 240  # a curve with more is drawn as means of neighbouring steps
 
 # Mid tones, which read on a light page and on a dark one.
-_TRAINING, _VALIDATION, _INK = "#4c86e8", "#e07b22", "#7d8591"
+TRAINING, VALIDATION, INK = "#4c86e8", "#e07b22", "#7d8591"
 _OTHERS = ("#2aa198", "#b06ad9", "#d9608c", "#8fa030")
 _STYLE = {
-    **dict.fromkeys(["text.color", "axes.labelcolor", "xtick.color", "ytick.color", "grid.color"], _INK),
+    **dict.fromkeys(["text.color", "axes.labelcolor", "xtick.color", "ytick.color", "grid.color"], INK),
     **{"svg.fonttype": "none", "text.parse_math": False, "font.size": 12, "font.sans-serif": ["DejaVu Sans"]},
     **{"axes.grid": True, "axes.grid.axis": "y", "grid.alpha": 0.3, "xtick.bottom": False, "ytick.left": False},
 }
@@ -61,8 +65,8 @@ def read_curves(metrics_csv: Path, title: str = LOSS) -> list[Curve]:
     """The training curve, the validation curve and the parts of a loss or reward, as far as the file has them."""
     columns, name = read_columns(metrics_csv), _COLUMNS[title]
     curves = [
-        Curve("Training", _TRAINING, columns.get(name, [])),
-        Curve("Validation", _VALIDATION, columns.get(f"eval_{name}", []), dotted=True),
+        Curve("Training", TRAINING, columns.get(name, [])),
+        Curve("Validation", VALIDATION, columns.get(f"eval_{name}", []), dotted=True),
     ]
     points = {part.removeprefix("rewards/"): own for part, own in columns.items() if _is_part(part, title)}
     if title == _REWARD and len(points) == 1:
@@ -86,13 +90,10 @@ def stored_chart(summary: RunSummary, width: int = 880, height: int = 300, title
 
 def loss_chart(curves: list[Curve], kept_step: int, width: int = 880, height: int = 300, title: str = LOSS) -> str:
     """An SVG that needs no style sheet, so it works inline and as an image. `curves` is not empty."""
-    logging.getLogger("matplotlib").setLevel(logging.ERROR)  # it warns of a read-only home, and works without one
-    from matplotlib import figure, style, ticker
-
     name = str(width) if title == LOSS else f"{width}-{list(_COLUMNS).index(title)}"
-    # The salt fixes the SVG's ids. The warnings are about glyphs that matplotlib's font lacks and a browser has.
-    with style.context(["default", _STYLE, {"svg.hashsalt": name}]), warnings.catch_warnings(action="ignore"):
-        chart = figure.Figure((width / 72, height / 72), layout="constrained", frameon=False)
+    with new_figure(name, width, height) as chart:
+        from matplotlib import ticker
+
         axes = chart.add_subplot(xlabel="step", frame_on=False)
         for place, curve in enumerate(curves):
             steps, losses = zip(*_thinned(curve.points), strict=True)
@@ -100,13 +101,28 @@ def loss_chart(curves: list[Curve], kept_step: int, width: int = 880, height: in
             axes.plot(steps, losses, color=curve.colour, linewidth=2, marker=marker, gid=f"curve-{name}-{place}")
         labels = [curve.label for curve in curves]
         chart.legend(axes.lines, labels, loc="outside upper left", ncols=width // 140, frameon=False, handlelength=1)
-        axes.axvline(kept_step, color=_INK, linewidth=1, linestyle="--", gid=f"kept-{name}")
+        axes.axvline(kept_step, color=INK, linewidth=1, linestyle="--", gid=f"kept-{name}")
         axes.secondary_xaxis("top", frame_on=False).set_ticks([kept_step], [f"kept: step {kept_step:,}"])
         axes.update_datalim([(0, 0)])
         axes.xaxis.set(major_locator=ticker.MaxNLocator(width // 100, integer=True), major_formatter="{x:,.0f}")
-        chart.savefig(svg := io.StringIO(), format="svg", metadata=dict.fromkeys(["Creator", "Date", "Format", "Type"]))
-    # Without the XML prologue, and sized in pixels.
-    return f'<svg role="img" aria-label="{title} by step"' + svg.getvalue().partition("<svg")[2].replace('pt"', '"', 2)
+        return as_svg(chart, f"{title} by step")
+
+
+@contextmanager
+def new_figure(name: str, width: int, height: int) -> Iterator[Any]:
+    """In our style, while the block lasts. `name` sets its ids apart from those of other charts on the page."""
+    logging.getLogger("matplotlib").setLevel(logging.ERROR)  # it warns of a read-only home, and works without one
+    from matplotlib import figure, style
+
+    # The warnings are about glyphs that matplotlib's font lacks and a browser has.
+    with style.context(["default", _STYLE, {"svg.hashsalt": name}]), warnings.catch_warnings(action="ignore"):
+        yield figure.Figure((width / 72, height / 72), layout="constrained", frameon=False)
+
+
+def as_svg(chart: Any, label: str) -> str:
+    """Without the XML prologue, and sized in pixels."""
+    chart.savefig(svg := io.StringIO(), format="svg", metadata=dict.fromkeys(["Creator", "Date", "Format", "Type"]))
+    return f'<svg role="img" aria-label="{escape(label)}"' + svg.getvalue().partition("<svg")[2].replace('pt"', '"', 2)
 
 
 def _is_part(column: str, title: str) -> bool:

@@ -23,7 +23,18 @@ _BOOKKEEPING = {"logging_steps", "save_steps", "save_total_limit"}
 # Locations count by their content, which the starting model and the training rows hold.
 _LOCATIONS = {"name", "revision", "adapter", "tokenizer", "trust_remote_code"}
 _TRACKERS = {"wandb", "mlflow", "tensorboard"}
-_NO_EFFECT_ON_WEIGHTS = {"name", "output_dir", "data", "evaluate", "gate", "export", "hub", "compute", *_TRACKERS}
+_NO_EFFECT_ON_WEIGHTS = {
+    "name",
+    "output_dir",
+    "data",
+    "evaluate",
+    "gate",
+    "sweep",
+    "export",
+    "hub",
+    "compute",
+    *_TRACKERS,
+}
 # These choose rows, and act on the weights in no other way.
 _ROW_CHOICE = {"columns", "validation_fraction", "test_fraction", "max_rows"}
 # The keys of `evaluate` that leave a model's answers alone.
@@ -232,6 +243,13 @@ def metrics_key(recipe: Recipe, rows: PreparedRows, metrics: Sequence[str], clas
     """A hash of the rows and of all that is applied to their answers, except the judge."""
     known = [one and [one.kind, one.field, sorted(one.counts)] for one in classes]
     return value_hash(_METRICS, rows_key(recipe, rows), list(map(code_identity, metrics)), rows.slices_key, known)
+
+
+def validation_key(recipe: Recipe, data: PreparedData, metrics: Sequence[str], answers: str) -> str:
+    """A hash of the rows that a sweep's trials are scored on, and of how. The test rows are no part of it."""
+    settings = recipe.evaluate.model_dump(exclude=_APPLIED_TO_ANSWERS, exclude_defaults=True)
+    asked = [settings, recipe.scoring_identity(), list(map(code_identity, metrics)), answers]
+    return value_hash(_ANSWERS, _METRICS, recipe.method, data.training_key, asked)
 
 
 def comparable_key(recipe: Recipe, rows: PreparedRows, metrics: Sequence[str]) -> str:

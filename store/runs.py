@@ -278,6 +278,7 @@ class ReleaseLine:
     registry_copy = path_in_folder(".registry-copy.json")
     lock = path_in_folder(".registry.lock")
     retrain_lock = path_in_folder(".retrain.lock")
+    sweep_lock = path_in_folder(".sweep.lock")
     new_run_lock = path_in_folder(".new.lock")
     meeting_place = path_in_folder(".machines")  # where other machines find a job to join
 
@@ -321,6 +322,17 @@ class ReleaseLine:
             leases.bare_lease(self.folder / ".retraining", self.name, wait) as is_taken,
         ):
             yield is_taken
+
+    @contextmanager
+    def sweeping(self) -> Iterator[None]:
+        """One sweep of a name at a time. Another could train a shared trial past the step at which it is compared."""
+        what = f"a sweep of {self.name}"
+        with locked(self.sweep_lock, what), leases.bare_lease(self.folder / ".sweeping", what, wait=True):
+            yield
+
+    def is_sweeping(self) -> bool:
+        """On this machine."""
+        return is_locked(self.sweep_lock)
 
     def pulled(self) -> Self:
         """With the records that object storage has now."""

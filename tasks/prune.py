@@ -16,6 +16,8 @@ _SECONDS_UNTIL_ABANDONED = 7 * 86400
 def prune(recipe: Recipe, newest: str) -> None:
     """Delete the checkpoints and prepared data of older runs with this name. Models, scores and reports stay."""
     releases, runs = ReleaseLine.of(recipe), runs_under(recipe.output_dir)
+    if releases.is_sweeping():
+        return  # its trials hold no lock while they wait for each other
     old = [run for run in runs if run.release_line == releases and run.id != newest and _is_over(run)]
     needed = {
         run.info().prepared_name

@@ -3,6 +3,7 @@
 import logging
 import shutil
 from datetime import datetime
+from threading import Event
 
 import yaml
 
@@ -20,6 +21,7 @@ from ..store.mirror import stored_files
 from ..store.prepared import PreparedData, PreparedSet
 from ..store.records import Record, StartingModel, Training
 from ..store.runs import Lineage, Run
+from ..store.trials import TrialOutcome
 from ..worker.jobs import EvaluateJob, Job, TrainJob
 from .runtime.jobs import run_jobs
 from .runtime.task import cached, pipeline_task
@@ -43,7 +45,9 @@ def find_or_start_run(
 
 def _say_what_is_not_resumed(run: Run) -> None:
     last = next((other for other in reversed(run.release_line.runs()) if other != run), None)
-    if last and last.training() is None and (all_checkpoints(last.checkpoints) or stored_files(last.checkpoints)):
+    if last is None or last.training() or TrialOutcome.stored_in(last.folder):
+        return
+    if all_checkpoints(last.checkpoints) or stored_files(last.checkpoints):
         ours, theirs = (flattened(own.info().identity) for own in (run, last))
         names = {"commits.base": "model.name", "commits.adapter": "model.adapter"}
         keys = [names.get(key, key) for key in sorted(ours | theirs) if ours.get(key) != theirs.get(key)]
@@ -59,18 +63,23 @@ def train(
         logger.info("Run %s is already trained.", run.id)
         return cached(Trained(training=training, cached=True))
     run.fetch_checkpoints()
-    _check_disk(recipe, run, start)
+    logger.info("Run %s, with these settings beside the defaults:\n%s", run.id, _one_line_a_section(recipe))
+    scoring = EvaluateJob(recipe=recipe, run=run, start=start, data=data, plan=plan, sets=sets) if plan.roles else None
+    run_training(TrainJob(recipe=recipe, run=run, start=start, data=data), scoring)
+    return Trained(training=run.finished_training(), cached=False)
+
+
+def run_training(job: TrainJob, scoring: Job | None, stop: Event | None = None) -> None:
+    """The caller holds the run's lock, and has fetched its checkpoints. `scoring` may be left undone."""
+    recipe, run = job.recipe, job.run
+    _check_disk(recipe, run, job.start)
     with run.log.open("a", encoding="utf-8") as log:
         log.write(f"# {datetime.now():%Y-%m-%d %H:%M:%S} Run {run.id}, with this recipe:\n{dump_recipe(recipe)}\n")
-    logger.info("Run %s, with these settings beside the defaults:\n%s", run.id, _one_line_a_section(recipe))
-    jobs: list[Job] = [TrainJob(recipe=recipe, run=run, start=start, data=data)]
     topology = topology_of(recipe)
-    if plan.roles and (topology.sharded or topology.machines == 1):
-        # The processes that train have the libraries and the GPUs, and a sharded model may need all of them.
-        jobs.append(EvaluateJob(recipe=recipe, run=run, start=start, data=data, plan=plan, sets=sets))
+    # The processes that train have the libraries and the GPUs, and a sharded model may need all of them.
+    later = [scoring] if scoring and (topology.sharded or topology.machines == 1) else []
     with training_command(recipe) as command:
-        run_jobs(jobs, command, run.log)
-    return Trained(training=run.finished_training(), cached=False)
+        run_jobs([job, *later], command, run.log, stop)
 
 
 def _check_disk(recipe: Recipe, run: Run, start: StartingModel) -> None:

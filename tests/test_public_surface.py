@@ -18,6 +18,7 @@ from tuneyard.models import duplex, encoder
 from tuneyard.recipes.fields import fields_of, section_of
 from tuneyard.recipes.methods import RECIPES
 from tuneyard.store.records import DataSummary, RowText
+from tuneyard.store.sweeps import Trial
 from tuneyard.worker.forecast import Forecast
 
 SNAPSHOT = Path(__file__).with_name("public_surface.txt")
@@ -105,6 +106,11 @@ def recipe_keys(settings, prefix=""):
 def surface():
     sections = {module.__name__: python_names(module) for module in (flows, recipes)}
     sections["RunResult, and --json of run, promote and rollback"] = record_fields(flows.RunResult)
+    sections["SweepResult, and --json of sweep"] = [
+        *(name for name in record_fields(flows.SweepResult) if not name.startswith("result.")),
+        *record_fields(Trial, "trials."),
+        "result",
+    ]
     sections["--json of check"] = [
         *record_fields(DataSummary),
         *record_fields(Forecast),

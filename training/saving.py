@@ -10,7 +10,7 @@ import torch
 from accelerate.utils import gather_object
 from transformers.trainer import SCHEDULER_NAME
 
-from ..errors import TuneyardError
+from ..errors import Diverged
 from ..models.adapters import name_the_base
 from ..models.sharding import local_part, reshard
 from ..store.checkpoints import History, TrainingCost, checkpoint_folder, prune, staging_folder
@@ -43,8 +43,8 @@ class SavingTrainer(ResumingTrainer):
         parts = gather_object([sums])
         return {name: sum(part.get(name, 0.0) for part in parts) for part in parts for name in part}
 
-    def _diverged(self, what: str, step: int) -> TuneyardError:
-        return TuneyardError(
+    def _diverged(self, what: str, step: int) -> Diverged:
+        return Diverged(
             f"The {what} became NaN or infinite at step {step}, so training stopped and nothing is published. "
             "Lower train.learning_rate; in float16, try model.dtype: bfloat16 or float32."
         )

@@ -9,6 +9,7 @@ from transformers import TrainerCallback
 
 from ..store.checkpoints import best_step, out_of_patience
 from ..store.records import Progress
+from ..store.trials import step_after
 from .order import validation_interval
 from .trainer import StepTrainer
 
@@ -22,12 +23,15 @@ QUICK_SAVE_SECONDS = 5.0
 class Schedule(TrainerCallback):
     """Runs after the Trainer's own flow callback and overrules it."""
 
-    def __init__(self, trainer: StepTrainer, stop_requested: Callable[[], bool], foreign: bool) -> None:
+    def __init__(
+        self, trainer: StepTrainer, stop_requested: Callable[[], bool], foreign: bool, pause_after: float | None = None
+    ) -> None:
+        self.pause_after = pause_after  # a share of the steps, after which a sweep looks at its trial
         self.foreign = foreign  # training continues from a checkpoint of another run
         self.trainer = trainer
         self.settings = trainer.setup.recipe.train
         self.stop_requested = stop_requested
-        self.interrupted = False
+        self.interrupted = self.paused = False
         self._step_began = self._saved = time.monotonic()
         self._loss: float | None = None
 
@@ -52,7 +56,9 @@ class Schedule(TrainerCallback):
         asked = self.settings.save_steps and step % self.settings.save_steps == 0
         control.should_log = last or step % self.settings.logging_steps == 0
         control.should_evaluate = at_interval and self.trainer.eval_dataset is not None
-        needed = bool(last or asked or overdue or stop)
+        if self.pause_after and step >= step_after(self.pause_after, state.max_steps) and not last:
+            self.paused = control.should_training_stop = True
+        needed = bool(last or asked or overdue or stop or self.paused)
         control.should_save = needed or (at_interval and not too_soon)
         if stop and not last:
             self.interrupted = control.should_training_stop = True

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from ..errors import Interrupted, UserError
+from ..errors import Diverged, Interrupted, UserError
 from ..models.adapters import count_parameters, without_adapter
 from ..models.devices import compute_dtype, describe_hardware, peak_memory_bytes
 from ..models.embedded_base import embed_base_if_needed
@@ -18,6 +18,7 @@ from ..store import checkpoints
 from ..store.checkpoints import History
 from ..store.files import file_sizes, folder_hash, new_folder
 from ..store.records import Training
+from ..store.trials import Divergence
 from .final_model import write_model
 from .schedule import Schedule
 from .tracking import Tracking
@@ -28,8 +29,11 @@ logger = logging.getLogger(__name__)
 _LIBRARIES = ("tuneyard", "torch", "transformers", "trl", "peft", "accelerate", "datasets", "bitsandbytes")
 
 
-def run_trainer(trainer: StepTrainer, stop_requested: Callable[[], bool]) -> None:
-    """Train to the end. The main process then saves the model and its record."""
+def run_trainer(trainer: StepTrainer, stop_requested: Callable[[], bool], pause_after: float | None = None) -> None:
+    """Train to the end. The main process then saves the model and its record.
+
+    With `pause_after`, a share of the steps, training goes only that far and leaves a checkpoint.
+    """
     recipe, run, main = trainer.setup.recipe, trainer.setup.run, trainer.is_world_process_zero()
     if trainer.sharing is None and recipe.compute.share_prefixes is True:
         raise UserError("compute.share_prefixes is true, but this method's rows cannot share. Set it to auto.")
@@ -49,7 +53,7 @@ def run_trainer(trainer: StepTrainer, stop_requested: Callable[[], bool]) -> Non
         trainer.cost = checkpoints.cost_at(own)
         trainer.cost.train_seconds += spent
 
-    schedule = Schedule(trainer, stop_requested, foreign=resume != own)
+    schedule = Schedule(trainer, stop_requested, foreign=resume != own, pause_after=pause_after)
     trainer.add_callback(schedule)
     tracking = Tracking(recipe, run) if main else None
     if tracking:
@@ -64,12 +68,17 @@ def run_trainer(trainer: StepTrainer, stop_requested: Callable[[], bool]) -> Non
             trainer.train(resume_from_checkpoint=str(resume) if resume else None)
         trainer.finish_saving()
         complete = not schedule.interrupted
+    except Diverged:
+        if main:
+            step = min(trainer.state.global_step + 1, trainer.args.max_steps)
+            Divergence(step=step).save_in(run.folder)
+        raise
     finally:
         history = trainer.state.log_history or history
         warnings = tracking.close(history, wait_for_uploads=complete) if tracking else []
     if schedule.interrupted:
         raise Interrupted(f"Stopped after step {trainer.state.global_step}, which is saved.")
-    if main:
+    if main and not schedule.paused:
         _save_model(trainer, history, first_step if resume else None, warnings)
 
 

@@ -68,7 +68,7 @@ def _score_parts(job: EvaluateJob, role: Role, parts: list[RowsPlan], channel: C
                 progress=progress,
                 out_of_memory=job.out_of_memory,
             )
-        _check_finite(scores.rows, label)
+        check_finite(scores.rows, label)
         if state.is_main_process:
             scores.test_tokens = prepared.test_tokens
             scores.write(job.run.scores_file(job.key(part.answers_keys[0], role)))
@@ -139,11 +139,11 @@ def _encode(recipe: Recipe, processor: Any, rows: Sequence[SampleRow]) -> list[H
     return encoded
 
 
-def _check_finite(rows: list[RowScore], label: str) -> None:
+def check_finite(rows: list[RowScore], label: str, split: str = "test") -> None:
     for row in rows:
         for name, value in row.values.items():
             if not math.isfinite(value):
                 raise TuneyardError(
-                    f"The {name} of {label} is {value} on a test row, so nothing is published. "
+                    f"The {name} of {label} is {value} on a {split} row, so nothing is published. "
                     "Lower train.learning_rate; in float16, try model.dtype: bfloat16 or float32."
                 )

@@ -8,11 +8,14 @@ from pydantic import BeforeValidator, Field, PlainSerializer
 from ..data.inputs import Files
 from ..evaluation.judge import Question
 from ..evaluation.plan import Role, RowsPlan, ScoringPlan
+from ..evaluation.ranking import answer_metrics_for, answers_for
 from ..models.references import LocalModel
 from ..recipes import Recipe
 from ..recipes.user_code import import_object
+from ..store.files import value_hash
+from ..store.identity import starting_model_key, validation_key
 from ..store.prepared import PreparedData, PreparedRows, PreparedSet
-from ..store.records import ModelSource, Progress, PromptDefaults, Record, Scores, StartingModel
+from ..store.records import ModelSource, Progress, PromptDefaults, Record, Scores, StartingModel, Training
 from ..store.replies import ReplyCache
 from ..store.runs import Run
 from .entrants import Entrant, Part
@@ -64,6 +67,31 @@ class RunJob(_Job):
 
 class TrainJob(RunJob):
     kind: Literal["train"] = "train"
+    pause_after: float | None = None  # a share of the steps
+
+
+class ValidateJob(RunJob):
+    """Scores a sweep's trial on the validation rows, once it has taken `share` of its steps."""
+
+    kind: Literal["validate"] = "validate"
+    metric: str
+    share: float
+
+    @property
+    def starting_key(self) -> str:
+        rows = validation_key(self.recipe, self.data, [], "none")
+        return value_hash(rows, starting_model_key(self.recipe, self.start, self.data))
+
+    @property
+    def paused_key(self) -> str:
+        return value_hash(self._rows_key(), self.share)
+
+    def final_key(self, training: Training) -> str:
+        return value_hash(self._rows_key(), training.model_hash)
+
+    def _rows_key(self) -> str:
+        asked = answer_metrics_for(self.recipe, self.metric), answers_for(self.recipe, self.metric)
+        return validation_key(self.recipe, self.data, *asked)
 
 
 class ScoringJob(RunJob):
@@ -180,6 +208,7 @@ Job = Annotated[
     | SetsJob
     | FitJob
     | TrainJob
+    | ValidateJob
     | EvaluateJob
     | JudgeJob
     | AskJob

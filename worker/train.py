@@ -27,7 +27,7 @@ VALIDATION_ROWS = 256
 
 def run(job: TrainJob, channel: Channel) -> None:
     trainer = load_method(job.recipe.method).trainer(training_setup(job, channel))
-    run_trainer(trainer, channel.stop_requested)
+    run_trainer(trainer, channel.stop_requested, job.pause_after)
     trainer.accelerator.wait_for_everyone()
 
 

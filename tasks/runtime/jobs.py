@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from contextlib import closing
 from pathlib import Path
+from threading import Event
 from typing import Any
 
 from prefect.context import FlowRunContext
@@ -17,13 +18,14 @@ from .progress import ProgressDisplay
 from .secrets import secret_env
 
 
-def run_jobs(jobs: Sequence[Job], command: Command, log: Path) -> None:
+def run_jobs(jobs: Sequence[Job], command: Command, log: Path, stop: Event | None = None) -> None:
+    """Only the main thread sees a signal. It passes one on to the jobs of other threads by setting `stop`."""
     with closing(ProgressDisplay()) as display:
 
         def show(progress: Progress) -> None:
             display.show(progress)
             # Prefect itself would stop only between two tasks, which may be hours away.
-            if _suspension():
+            if _suspension() or (stop and stop.is_set()):
                 raise StopRequested
 
         try:

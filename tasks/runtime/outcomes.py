@@ -22,6 +22,7 @@ from ...store.flow_runs import ShownOutcome, pull_outcomes, shown_outcomes
 from ...store.records import RunResult
 from ...store.runs import ReleaseLine, Run
 from ...store.status import status_of
+from ...store.sweeps import SweepResult
 from .links import release_links
 from .server import flushed_afterwards, has_server, in_background
 
@@ -46,6 +47,7 @@ def show_outcome(flow: Any, flow_run: FlowRun, state: State[Any]) -> None:
     An event is named after its state. So the flow ends as Completed, which automations expect, and is renamed here.
     """
     result: Any = state.result(_sync=True)  # type: ignore[call-overload]
+    result = result.result if isinstance(result, SweepResult) else result
     if not isinstance(result, RunResult):
         return
     run = Run(result.run_dir)

@@ -1,6 +1,7 @@
 """Shows a step's progress: a live bar in a terminal, and a log line and a Prefect artifact at intervals."""
 
 import logging
+import threading
 import time
 from datetime import timedelta
 from typing import cast
@@ -24,9 +25,9 @@ class ProgressDisplay:
     def __init__(self) -> None:
         console = Console(stderr=True)
         columns = (TextColumn("{task.description}"), BarColumn(), TextColumn("{task.fields[status]}"))
-        self._bar = Bar(
-            *columns, console=console, transient=True, redirect_stdout=False, disable=not console.is_terminal
-        )
+        # The bars of trials that run side by side would overwrite each other.
+        is_shown = console.is_terminal and threading.current_thread() is threading.main_thread()
+        self._bar = Bar(*columns, console=console, transient=True, redirect_stdout=False, disable=not is_shown)
         self._task = self._bar.add_task("", status="")
         self._first: tuple[float, Progress] | None = None
         self._last_line = time.monotonic()

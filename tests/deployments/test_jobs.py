@@ -258,6 +258,14 @@ def test_deploying_again_names_the_edits_that_it_undoes_and_no_other_change(depl
     ]
 
 
+def test_each_recipe_gets_a_sweep_whose_choices_name_files_as_the_job_sees_them(deploy, client, name, tmp_path):
+    docker = ("--type", "docker", "--image", "tuneyard", "--volume", f"{tmp_path}:/work")
+    assert deploy(*docker, "sweep.space.data.train=[tickets.csv, more.csv]").code == 0
+    training, sweep = deployment(client, name), deployment(client, name, "sweep")
+    assert (sweep.job_variables, sweep.tags) == (training.job_variables, training.tags)
+    assert sweep.parameters["recipe"]["sweep"]["space"] == {"data.train": ["/work/tickets.csv", "/work/more.csv"]}
+
+
 def test_deploying_without_cron_ends_the_schedule_and_says_so(deploy, client, name):
     deploy("--cron", "0 2 * * *")
     assert "no longer retrained" in deploy("train.batch_size=32").err

@@ -112,7 +112,8 @@ def test_a_release_that_is_scored_again_shows_its_new_score_and_dates_its_verdic
     again = sft_flow(recipe, ["evaluate.metrics=[exact_match]", "gate.metric=exact_match"])
     assert again.gate == first.gate and "When it was released, the gate said" in reason(again)
     headings, row = (line.split() for line in tuneyard("runs").out.splitlines())
-    assert (headings[-2:], row[-1]) == (["Rows", "exact_match"], f"{again.metrics.after['exact_match']:.1%}")
+    assert headings[-5:] == ["Rows", "validation", "loss", "test", "exact_match"]
+    assert row[-1] == f"{again.metrics.after['exact_match']:.1%}"
 
 
 def test_runs_on_the_same_test_file_compare_though_a_training_class_vanished(sft_recipe, tuneyard, tmp_path):

@@ -297,6 +297,10 @@ PROOFS = {
     "evaluate.judge": "evaluation/test_judge.py::test_grades_become_shares_and_each_answer_is_judged_once_for_a_rubric",
     "gate.safeguards": "evaluation/test_safeguards.py::test_without_safeguards_only_the_recipes_own_checks_are_made",
     "gate.metric": Case(verdict, "token_accuracy"),
+    "sweep.trials": "flows/test_sweeping.py::test_later_rounds_close_in_on_the_best_value",
+    "sweep.space": "flows/test_sweeping.py::test_a_list_is_a_set_of_choices_and_none_is_tried_twice",
+    "sweep.metric": "flows/test_sweeping.py::test_a_metric_ranks_by_its_own_direction_and_the_loss_breaks_ties",
+    "sweep.prune": "flows/test_sweeping.py::test_without_pruning_a_late_starter_wins",
     **dict.fromkeys(["gate.tolerance", "gate.min_gain", "gate.floors", "gate.approval"], GATE),
     "gate.confidence": "evaluation/test_gate.py::test_a_lower_confidence_refuses_on_weaker_evidence",
     **dict.fromkeys(

@@ -72,7 +72,8 @@ def test_the_list_of_runs_has_a_column_for_each_gate_metric(line, tuneyard):
         result = json.loads((file := line.run(run_id).folder / "result.json").read_text())
         result["gate"]["metric"], result["metrics"]["after"] = metric, {"loss": 1876.2639374589776, "exact_match": 0.25}
         file.write_text(json.dumps(result))
-    headings, *rows = (text.split()[-2:] for text in tuneyard("runs", line.folder).out.splitlines()[:5])
+    lines = tuneyard("runs", line.folder).out.splitlines()[:5]
+    headings, *rows = (text.replace("test ", "").split()[-2:] for text in lines)
     assert [dict(zip(headings, row, strict=True)) for row in rows] == [{"loss": "1,876", "exact_match": "25.0%"}] * 4
 
 

@@ -1,0 +1,143 @@
+"""Makes a sweep's trials: ordinary runs that share their model and prepared data, and whose scores compare."""
+
+import logging
+from dataclasses import dataclass, field
+from typing import Any
+
+from ..data.inputs import Files
+from ..errors import UserError
+from ..evaluation.grading import unscorable
+from ..evaluation.ranking import (
+    answer_metrics_for,
+    is_absolute,
+    other_scale,
+    ranking_metric,
+    require_one_scale,
+    scale_of,
+)
+from ..recipes import Recipe
+from ..recipes.search_space import Choice, is_valid, own_choice, search_space, with_choice
+from ..store.files import value_hash
+from ..store.identity import open_run, run_identity
+from ..store.prepared import PreparedData
+from ..store.records import FEWEST_GROUPS, StartingModel
+from ..store.runs import Run
+from ..store.trials import Divergence, TrialScores, tokens_key, validation_sample
+from ..tasks.preflight import preflight
+from ..tasks.prepare_data import prepare_data, prepare_sets
+from ..tasks.resolve_model import resolve_model
+from ..tasks.runtime.server import log_through_prefect
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(eq=False)
+class Entry:
+    """A trial while its sweep is at work."""
+
+    number: int
+    choice: Choice
+    recipe: Recipe
+    start: StartingModel
+    data: PreparedData
+    run: Run
+    scores: dict[float, TrialScores] = field(default_factory=dict)  # by the share of its steps
+    divergence: Divergence | None = None
+    trained: bool = False  # it took steps this time
+
+
+class TrialMaker:
+    def __init__(self, recipe: Recipe) -> None:
+        """Refuses what is wrong with the sweep's settings before anything is fetched."""
+        log_through_prefect()
+        self.recipe, self.space, self.metric = recipe, search_space(recipe), ranking_metric(recipe)
+        require_one_scale(recipe, self.space, self.metric)
+        self.loss_compares = True  # so that it may break a tie
+        self._files: dict[str, Files] = {self._files_key(recipe): preflight(recipe)}
+        self._models: dict[str, tuple[Recipe, StartingModel]] = {}
+        self._data: dict[str, PreparedData] = {}
+        self._made: list[tuple[Choice, Recipe, StartingModel, PreparedData]] = []
+        self._opened = 0
+
+    def own_choice(self) -> Choice | None:
+        """The recipe's own settings, if the space holds them."""
+        return own_choice(self._resolved(with_choice(self.recipe, {}))[0], self.space)
+
+    def add(self, choice: Choice) -> bool:
+        """Prepares a trial's model and data. False for settings that cannot be combined, or that repeat a run."""
+        if not is_valid(self.recipe, choice):
+            return False
+        recipe, start = self._resolved(with_choice(self.recipe, choice))
+        data = self._prepared(recipe, start)
+        if run_identity(recipe, start, data) in (run_identity(*made[1:]) for made in self._made):
+            return False
+        if self._made:
+            self._require_comparable(choice, recipe, data)
+        else:
+            self._require_scorable(recipe, start, data)
+        self._made.append((choice, recipe, start, data))
+        return True
+
+    def open_added(self) -> list[Entry]:
+        """Gives the new trials their runs. Until then, a refusal leaves no folder behind."""
+        new, first = self._made[self._opened :], self._opened + 1
+        self._opened = len(self._made)
+        return [Entry(number, *made, open_run(*made[1:])) for number, made in enumerate(new, first)]
+
+    def _resolved(self, recipe: Recipe) -> tuple[Recipe, StartingModel]:
+        key = value_hash(recipe.model_dump(exclude={"train"}))
+        if key not in self._models:
+            self._models[key] = resolve_model(recipe)
+        filled, start = self._models[key]
+        filled = filled.model_copy(update={"train": recipe.train}).model_copy(deep=True)
+        filled.train.learning_rate = filled.learning_rate
+        return filled, start
+
+    def _prepared(self, recipe: Recipe, start: StartingModel) -> PreparedData:
+        files = self._files_key(recipe)
+        key = value_hash(files, recipe.data_identity(), recipe.model.tokenizer.name, start.model_dump(mode="json"))
+        if files not in self._files:
+            self._files[files] = preflight(recipe)
+        if key not in self._data:
+            self._data[key] = prepare_data(recipe, start, self._files[files])
+        return self._data[key]
+
+    @staticmethod
+    def _files_key(recipe: Recipe) -> str:
+        return value_hash(recipe.data.model_dump(include={"train"}))
+
+    def _require_scorable(self, recipe: Recipe, start: StartingModel, data: PreparedData) -> None:
+        rows = validation_sample(data, recipe.evaluate.max_rows)
+        if not rows:
+            raise UserError(
+                "A sweep compares its trials on validation rows, and there are none. Raise data.validation_fraction, "
+                "or name a file in data.validation."
+            )
+        if len(rows) < FEWEST_GROUPS:
+            logger.warning("With so few validation rows, chance may pick the winner. Raise data.validation_fraction.")
+        for metric, why in unscorable(recipe, rows, answer_metrics_for(recipe, self.metric), data.classes).items():
+            raise UserError(f"sweep.metric: {metric} would have no value. {why} Choose another metric.")
+        # Only the winner is scored on them, but a mistake in one should not be found out after all the trials.
+        prepare_sets(recipe, start, data)
+
+    def _require_comparable(self, choice: Choice, recipe: Recipe, data: PreparedData) -> None:
+        first_choice, first_recipe, _, first_data = self._made[0]
+        keys = [key for key in choice if choice[key] != first_choice[key]]
+        keys = [key for key in keys if not key.startswith(("train.", "lora."))] or keys
+        both = ((recipe, data), (first_recipe, first_data))
+        if data is not first_data and _groups(*both[0]) != _groups(*both[1]):
+            raise UserError(
+                f"sweep.space: {' or '.join(keys)} changes which rows are validation rows, so the trials' scores would "
+                "not compare. Name a file in data.validation whose rows suit every trial, or remove the key."
+            )
+        if _scale(*both[0], self.metric) != _scale(*both[1], self.metric):
+            raise other_scale(recipe, keys, self.metric)
+        self.loss_compares &= _scale(*both[0], "loss") == _scale(*both[1], "loss")
+
+
+def _groups(recipe: Recipe, data: PreparedData) -> list[str]:
+    return [row.group for row in validation_sample(data, recipe.evaluate.max_rows)]
+
+
+def _scale(recipe: Recipe, data: PreparedData, metric: str) -> Any:
+    return None if is_absolute(recipe, metric) else (scale_of(recipe, metric), tokens_key(data))

@@ -1,0 +1,85 @@
+"""What a run's folder holds when it is a trial of a sweep, and the validation rows that trials are scored on."""
+
+import json
+from collections import Counter
+from pathlib import Path
+
+from .checkpoints import all_checkpoints, is_whole
+from .files import file_hash, value_hash
+from .prepared import PreparedData
+from .records import Scores, StoredRecord
+from .runs import Run
+from .samples import SampleRow
+from .sweeps import TrialStatus
+
+
+class TrialScores(Scores):
+    """A model's results on the validation rows."""
+
+    step: int
+    total_steps: int
+
+
+class Divergence(StoredRecord):
+    """A run's loss, weights or validation scores became NaN or infinite."""
+
+    file_name = "diverged.json"
+
+    step: int = 0
+
+
+class TrialOutcome(StoredRecord):
+    """What became of a run in the last sweep that tried it."""
+
+    file_name = "trial.json"
+
+    sweep: str  # the name of its folder
+    status: TrialStatus
+    steps: int
+    metric: str
+    score: float | None
+
+
+def validation_file(run: Run, key: str) -> Path:
+    """Apart from the test scores, which alone reach the gate."""
+    return run.folder / "validation" / f"{key}.json"
+
+
+def shared_scores(run: Run, key: str) -> Scores | None:
+    """From any run with the same name. It is for the starting model's, which the trials have in common."""
+    runs = (run, *map(Run, sorted(run.release_line.folder.glob("[!.]*/"))))
+    return next(filter(None, (Scores.read_if_present(validation_file(one, key)) for one in runs)), None)
+
+
+def step_after(share: float, total_steps: int) -> int:
+    return max(1, int(share * total_steps))
+
+
+def newest_checkpoint(run: Run) -> tuple[Path, int, int] | None:
+    """Its folder, its step, and the steps of the whole run."""
+    checkpoint = next(filter(is_whole, reversed(all_checkpoints(run.checkpoints))), None)
+    if checkpoint is None:
+        return None
+    state = json.loads((checkpoint / "trainer_state.json").read_bytes())
+    return checkpoint, state["global_step"], state["max_steps"]
+
+
+def validation_sample(data: PreparedData, count: int) -> list[SampleRow]:
+    """At most `count` rows, chosen by their groups. Another system prompt or template then leaves the choice alone."""
+    import pyarrow as pa
+
+    table = pa.ipc.open_stream(pa.memory_map(str(data.files.table("validation")))).read_all()
+    seen: Counter[int] = Counter()
+    places = []
+    for place, group in enumerate(table["group"].to_pylist()):
+        places.append((seen[group], group, place))
+        seen[group] += 1
+    chosen = pa.array(sorted(place for *_, place in sorted(places)[:count]), pa.int64())
+    rows = table.select(["row", "group"]).take(chosen).to_pylist()
+    return [SampleRow(json.loads(row["row"]), f"{row['group']:016x}") for row in rows]
+
+
+def tokens_key(data: PreparedData) -> str:
+    """A hash of the vocabulary and the chat template. The config files also hold paths and limits."""
+    files = sorted(file for file in data.processor.rglob("*") if file.is_file() and "config" not in file.name)
+    return value_hash([file_hash(file) for file in files])
