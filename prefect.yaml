@@ -90,6 +90,13 @@ deployments:
     build:
       - tuneyard.deployments.steps.read_recipe: {id: file, file: examples/sft/triage.yaml}
 
+  - <<: *recipe
+    name: triage
+    entrypoint: tuneyard.flows.sweep_flow
+    tags: [tuneyard, sft, triage]
+    build:
+      - tuneyard.deployments.steps.read_recipe: {id: file, file: examples/sft/triage.yaml}
+
   # A run links to the promote and rollback deployments that have the name of its own.
   - <<: *release
     name: triage

@@ -20,6 +20,7 @@ from .. import flows
 from ..errors import UserError
 from ..flows.pipeline import flow_of
 from ..recipes import Recipe
+from ..recipes.search_space import search_space
 from ..store.locations import address
 from ..store.runs import ReleaseLine
 from .automations import TAG, ensure_automations
@@ -73,6 +74,8 @@ def plan(recipes: Sequence[tuple[Path, Recipe]], job: JobSettings) -> list[Plan]
         if name in files:
             raise UserError(f"{files[name]} and {file} are both named {name}. Set another `name` in one of them.")
         files[name] = file
+        if recipe.sweep.space:
+            search_space(recipe)
         if job.type == "process":
             for path, key in missing_inputs(recipe).items():
                 logger.warning(

@@ -61,6 +61,9 @@ class TrialMaker:
 
     def own_choice(self) -> Choice | None:
         """The recipe's own settings, if the space holds them."""
+        models = {key: values for key, values in self.space.items() if key == "model.name"}
+        if own_choice(self.recipe, models) is None:
+            return None  # without fetching a model that no trial has
         return own_choice(self._resolved(with_choice(self.recipe, {}))[0], self.space)
 
     def add(self, choice: Choice) -> bool:

@@ -28,11 +28,11 @@ def test_prefect_yaml_deploys_every_method_and_one_schedule(monkeypatch):
         if recipe is None:
             folders[flow.name] = Path(filled["parameters"]["folder"])
             continue
-        assert flow.name in (f"tuneyard-{recipe['method']}", "tuneyard-retrain")
+        assert flow.name in (f"tuneyard-{recipe['method']}", "tuneyard-retrain", "tuneyard-sweep")
         assert filled["tags"] == ["tuneyard", recipe["method"], filled["name"]]
         assert Path(recipe["data"]["train"][0]).parent == ROOT / "examples" / recipe["method"]
         scheduled[flow.name] = "schedules" in filled
-    assert scheduled == {f"tuneyard-{method}": False for method in RECIPES} | {"tuneyard-retrain": True}
+    assert scheduled == {f"tuneyard-{name}": False for name in (*RECIPES, "sweep")} | {"tuneyard-retrain": True}
     runs = Path(load_recipe("examples/sft/triage.yaml").output_dir) / "triage"
     assert folders == {"tuneyard-promote": runs, "tuneyard-rollback": runs}
     assert callable(import_object(*project["push"][0]))
