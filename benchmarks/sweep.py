@@ -28,8 +28,8 @@ def recipe(data: Path, model_name: str) -> dict[str, Any]:
             "system_prompt": "Name the intent.",
             "validation_fraction": 0.005,
         },
-        "train": {"batch_size": 8, "max_steps": 40, "eval_steps": 40},
-        "evaluate": {"max_rows": 64, "max_new_tokens": 12},
+        "train": {"batch_size": 8, "max_steps": 32, "eval_steps": 32},
+        "evaluate": {"max_rows": 50, "max_new_tokens": 12},
     }
 
 
