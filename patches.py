@@ -88,6 +88,29 @@ def expose_head_bias(head: Any) -> None:
     head.__dict__["bias"] = head.original_module.bias
 
 
+@contextmanager
+def dora_lengths_from(row_lengths: Callable[..., Any]) -> Iterator[None]:
+    """PEFT cannot measure a sharded weight, and rounds a 16-bit one's lengths, so a new adapter changes the model."""
+    from peft.tuners.lora.dora import DoraLinearLayer
+    from torch.nn import Parameter
+
+    stock = DoraLinearLayer.update_layer
+
+    def update_layer(layer: Any, **given: Any) -> None:
+        if type(layer) is DoraLinearLayer:
+            layer.weight = Parameter(
+                row_lengths(*(given[key] for key in ("base_layer", "lora_A", "lora_B", "scaling")))
+            )
+        else:
+            stock(layer, **given)
+
+    DoraLinearLayer.update_layer = update_layer  # type: ignore[method-assign,assignment]
+    try:
+        yield
+    finally:
+        DoraLinearLayer.update_layer = stock  # type: ignore[method-assign]
+
+
 def keep_trainable_layout(model: Any) -> None:
     """On some CPUs, a 4-bit layer's first evaluation repacks it for a bfloat16 kernel that has no gradient."""
     for module in model.modules():

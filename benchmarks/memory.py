@@ -65,11 +65,11 @@ class _LiveBytes(TorchDispatchMode):
         self.peak = max(self.peak, self.now)
 
 
-def peaks(name: str, lora: bool, checkpointing: bool, layers: int | None = None) -> Peaks:
+def peaks(name: str, lora: bool, checkpointing: bool, layers: int | None = None, variant: str = "plain") -> Peaks:
     """One bfloat16 micro-batch on one GPU, while the gradients of an earlier one and Adam's moments are held."""
     family, sizes, more = MODELS[name]
     settings = dict(zip(_SIZES, sizes, strict=True)) | more | ({"num_hidden_layers": layers} if layers else {})
-    adapter = {"enabled": True, "r": 16, "alpha": 32} if lora else {"enabled": False}
+    adapter = {"enabled": True, "r": 16, "alpha": 32, "variant": variant} if lora else {"enabled": False}
     recipe = SFTRecipe.model_validate({"model": {"name": name}, "data": {"train": "none"}, "lora": adapter})
     with torch.device("meta"):
         config = AutoConfig.for_model(family, max_position_embeddings=8192, **settings)
@@ -122,11 +122,12 @@ def _make_fake(model: Any) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--layers", type=int, help="fewer layers than the real models have, for a quick look")
-    layers = parser.parse_args().layers
+    parser.add_argument("--variant", choices=("plain", "dora", "rslora"), default="plain", help="of LoRA")
+    arguments = parser.parse_args()
     print("| model | training | checkpointing | forecast | measured | error |\n|---|---|---|---|---|---|")
     for name, lora in CASES:
         for checkpointing in (False, True):
-            forecast, measured = peaks(name, lora, checkpointing, layers)
+            forecast, measured = peaks(name, lora, checkpointing, arguments.layers, arguments.variant)
             cells = [name, "LoRA" if lora else "full", "on" if checkpointing else "off"]
             cells += [f"{forecast / 1e9:.1f} GB", f"{measured / 1e9:.1f} GB", f"{forecast / measured - 1:+.0%}"]
             print(f"| {' | '.join(cells)} |", flush=True)

@@ -98,12 +98,15 @@ def _predictor(model: Model, recipe: Recipe, stack: ExitStack) -> Predict:
     import torch
 
     from ..methods.loading import local_model
+    from ..models.cpu.layers import speed_up_layers
     from ..models.devices import current_device
 
     # The run may come from a GPU.
     off_gpu: dict[str, Any] = {"dtype": torch.float32, "attention": None, "fused_kernels": False}
     changes = {} if current_device().type == "cuda" else off_gpu
-    return partial(load_method(recipe.method).predict, recipe, *local_model(model, **changes))
+    loaded, processor = local_model(model, **changes)
+    speed_up_layers(loaded)
+    return partial(load_method(recipe.method).predict, recipe, loaded, processor)
 
 
 def _endpoint_predictor(endpoint: Endpoint, recipe: Recipe, stack: ExitStack) -> Predict:

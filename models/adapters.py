@@ -11,9 +11,11 @@ import torch
 from peft import LoraConfig, PeftModel, get_peft_model
 
 from ..errors import UserError
+from ..patches import dora_lengths_from
 from ..recipes import Recipe
 from ..store.records import ModelSource
 from .adapter_targets import ALL_LINEAR, lora_targets
+from .dora import row_lengths
 from .parts import cross_attention_layers, freeze_towers, towers
 from .sources import ADAPTER_CONFIG
 from .text_class import fit_text_adapter
@@ -38,6 +40,8 @@ def add_adapter(
         "r": lora.r,
         "lora_alpha": lora.alpha,
         "lora_dropout": lora.dropout,
+        "use_dora": lora.variant == "dora",
+        "use_rslora": lora.variant == "rslora",
         **lora_targets(model, lora.target_modules, frozen),
         "modules_to_save": lora.modules_to_save or None,
         "trainable_token_indices": _token_rows(model, tokens, lora.modules_to_save),
@@ -54,13 +58,24 @@ def add_adapter(
     if lora.modules_to_save and _is_tied(model) and _saved_whole(model, lora.modules_to_save):
         # Otherwise one of the two would be trained alone, and a merged model could not hold the result.
         options["ensure_weight_tying"] = True
+    options |= lora_options
+    if options["use_dora"] and options["target_parameters"]:
+        raise UserError("lora.variant: routed experts take no DoRA adapter. Leave them out of lora.target_modules.")
     torch.manual_seed(recipe.seed)
     try:
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), dora_lengths_from(row_lengths):
             warnings.filterwarnings("ignore", "fan_in_fan_out is set to False")
-            return get_peft_model(model, LoraConfig(**(options | lora_options)))
+            adapted = get_peft_model(model, LoraConfig(**options))
     except ValueError as error:
         raise UserError(f"lora: {str(error).splitlines()[0]}") from error
+    for name, lengths in model.named_parameters():
+        layer, is_length, _ = name.partition(".lora_magnitude_vector")
+        if is_length and not lengths.is_meta and not lengths.all():
+            raise UserError(
+                f"lora.variant: DoRA divides by the length of each row of weights, and {layer} has a row of zeros. "
+                "Use plain, or leave that layer out of lora.target_modules."
+            )
+    return adapted
 
 
 def train_on_text(model: Any, recipe: Recipe, tokens: list[int], **lora_options: Any) -> Any:
@@ -93,7 +108,7 @@ def load_adapter(model: Any, folder: Path, trainable: bool = False, dropout: flo
     config.base_model_name_or_path, config.revision = model.name_or_path, None
     names = fit_text_adapter(model, folder, config)
     try:
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), dora_lengths_from(row_lengths):
             warnings.filterwarnings("error", "Found missing adapter keys")
             if _is_tied(model):
                 # PEFT saves a tied head's copy of the new tokens' rows, and then does not expect it.

@@ -17,6 +17,7 @@ from transformers.configuration_utils import SubConfigSpec
 from transformers.utils import ModelOutput, cached_file, find_adapter_config_file
 
 from ..data.audio import FRAME_SAMPLES, SAMPLE_RATE
+from .dora import gains_held
 from .vocabulary import grow_embeddings
 
 IGNORED = -100
@@ -236,22 +237,23 @@ class DuplexModel(PreTrainedModel):
         voices, past = speaker_embs.to(self.device), None
         texts = torch.full((2, rows, frames + 2), self.config.text_pad_id, device=self.device)
         codes = torch.full((rows, self.config.codebooks, frames + 2), SILENCE, device=self.device)
-        for t in range(frames + 1):
-            output = self(
-                input_values=audio[:, : (t + 1) * FRAME_SAMPLES],
-                speaker_codecs=codes[..., t : t + 1],
-                speaker_embs=voices,
-                speaker_texts=texts[1, :, t : t + 1],
-                listener_texts=texts[0, :, t : t + 1],
-                cache=past,
-                use_cache=True,
-            )
-            past = output.cache
-            texts[0, :, t + 1] = output.listener_logits[:, 0].argmax(dim=-1)
-            texts[1, :, t + 1] = output.speaker_logits[:, 0].argmax(dim=-1)
-            codes[..., t + 1] = output.codec_logits[:, 0].argmax(dim=-1)
-            if mute_user:
-                audio[:, t * FRAME_SAMPLES : (t + 1) * FRAME_SAMPLES] *= codes[:, :1, t + 1] == SILENCE
+        with gains_held(self):
+            for t in range(frames + 1):
+                output = self(
+                    input_values=audio[:, : (t + 1) * FRAME_SAMPLES],
+                    speaker_codecs=codes[..., t : t + 1],
+                    speaker_embs=voices,
+                    speaker_texts=texts[1, :, t : t + 1],
+                    listener_texts=texts[0, :, t : t + 1],
+                    cache=past,
+                    use_cache=True,
+                )
+                past = output.cache
+                texts[0, :, t + 1] = output.listener_logits[:, 0].argmax(dim=-1)
+                texts[1, :, t + 1] = output.speaker_logits[:, 0].argmax(dim=-1)
+                codes[..., t + 1] = output.codec_logits[:, 0].argmax(dim=-1)
+                if mute_user:
+                    audio[:, t * FRAME_SAMPLES : (t + 1) * FRAME_SAMPLES] *= codes[:, :1, t + 1] == SILENCE
         spoken = torch.cat([codes[:, :1, 1:-1], codes[:, 1:, 2:]], dim=1)
         return Conversation(texts[0, :, 1:-1], texts[1, :, :-2], spoken * (spoken[:, :1] != SILENCE))
 

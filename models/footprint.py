@@ -12,6 +12,7 @@ from transformers.pytorch_utils import Conv1D
 
 from ..recipes import Recipe
 from .adapters import without_adapter
+from .dora import is_dora
 from .hardware import Hardware
 from .sizes import size_in
 
@@ -192,6 +193,8 @@ def _activations(model: Any, recipe: Recipe, hardware: Hardware, hidden: int, la
         elif _keeps_its_input(module) and ".lora_" not in name and module is not model.get_output_embeddings():
             parent, _, leaf = name.rpartition(".")
             inputs.append((parent, leaf, module.nx if isinstance(module, Conv1D) else module.in_features))
+            # The gradient of DoRA's lengths needs the layer's output.
+            kept += width * module.out_features if is_dora(module) else 0
     # Siblings share their input, and o_proj's is attention's result, unless each casts or drops it for itself.
     # A CPU's allocator holds about as much more as that saves.
     if hardware.kind != "cpu" and not recipe.lora.dropout and _state_width(recipe, hardware) == width:

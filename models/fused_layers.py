@@ -7,14 +7,17 @@ from peft.tuners import lora
 from torch import Tensor, nn
 from torch.nn.functional import dropout, linear, rms_norm
 
+from .dora import gain_of, is_dora, with_gain
+
 
 class LowRankTerm(NamedTuple):
-    """scale · dropout(x) Aᵀ Bᵀ"""
+    """scale · dropout(x) Aᵀ Bᵀ. DoRA then multiplies the layer's output, but not its bias, by `gain`."""
 
     a: Tensor
     b: Tensor
     scale: float
     dropout: float
+    gain: Tensor | None
 
     def to(self, dtype: torch.dtype) -> "LowRankTerm":
         return self._replace(a=self.a.to(dtype), b=self.b.to(dtype))
@@ -42,32 +45,42 @@ def is_lora(module: nn.Module) -> bool:
 
 
 def low_rank_term(layer: Any) -> LowRankTerm | None:
-    """What a LoRA layer now adds to its base. None if that is nothing, or anything but one plain adapter."""
+    """What a LoRA layer now adds to its base. None if that is nothing, or anything but one LoRA or DoRA adapter."""
     names = layer.active_adapters
-    if layer.disable_adapters or layer.merged or layer.lora_variant or len(names) != 1 or names[0] not in layer.lora_A:
+    if layer.disable_adapters or layer.merged or list(layer.lora_A) != names or len(names) != 1:
+        return None
+    if layer.lora_variant and not is_dora(layer):
         return None
     a, b, drops = layer.lora_A[names[0]], layer.lora_B[names[0]], layer.lora_dropout[names[0]]
     # FSDP changes the class of a module whose weights it gathers in that module's own call.
     if type(a) is not nn.Linear or type(b) is not nn.Linear or b.bias is not None:
         return None
-    return LowRankTerm(a.weight, b.weight, layer.scaling[names[0]], getattr(drops, "p", 0.0) if drops.training else 0.0)
+    dropped = getattr(drops, "p", 0.0) if drops.training else 0.0
+    gain = gain_of(layer, names[0]) if layer.lora_variant else None
+    return LowRankTerm(a.weight, b.weight, layer.scaling[names[0]], dropped, gain)
 
 
 def lora_forward(layer: Any, x: Tensor, *args: Any, **options: Any) -> Tensor:
     """PEFT casts x up to the adapter's float32, and autocast casts it down again and keeps that copy."""
     dtype = precision_of(x)
-    if args or options or dtype.itemsize != 2 or not (term := low_rank_term(layer)):
+    if args or options or (dtype.itemsize != 2 and not layer.lora_variant) or not (term := low_rank_term(layer)):
         return type(layer).forward(layer, x, *args, **options)
     return add_term(layer.base_layer, term.to(dtype), x)
 
 
-def add_term(base: nn.Module, term: LowRankTerm, x: Tensor) -> Tensor:
+def add_term(base: Any, term: LowRankTerm, x: Tensor) -> Tensor:
     """base(x) and the term, which is scaled and added within its last product."""
     rows = x.reshape(-1, x.shape[-1]).to(term.a.dtype)
-    y, low = base(rows), linear(dropout(rows, term.dropout) if term.dropout else rows, term.a)
+    y, dropped = base(rows), dropout(rows, term.dropout) if term.dropout else rows
+    low = linear(dropped, term.a)
     # Another base may hand back a view that autograd does not let us change.
     add = Tensor.addmm_ if type(base) is nn.Linear else Tensor.addmm
-    return add(y, low, term.b.T, alpha=term.scale).view(*x.shape[:-1], y.shape[-1])
+    y = add(y, low, term.b.T, alpha=term.scale)
+    if term.gain is not None:
+        # PEFT's DoRA rescales what the whole layer makes of the dropped input.
+        scaled = add(base(dropped), low, term.b.T, alpha=term.scale) if term.dropout else y
+        y = with_gain(y, scaled, base.bias, term.gain)
+    return y.view(*x.shape[:-1], y.shape[-1])
 
 
 def norm_forward(norm: Any, hidden_states: Tensor) -> Tensor:

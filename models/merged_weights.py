@@ -11,6 +11,7 @@ from torch.distributed.fsdp import FSDPModule
 from torch.nn.functional import linear
 
 from .cpu.products import is_plain_cpu
+from .dora import gains_held
 from .fused_layers import LowRankTerm, add_term, is_lora, low_rank_term, precision_of
 from .inference import free_bytes
 
@@ -25,13 +26,19 @@ def merged_weights(model: Any) -> Iterator[None]:
 
     Where merging cannot be done, or would change the model, the adapter is at least cast only once.
     """
+    with gains_held(model), _other_forwards(model):
+        yield
+
+
+@contextmanager
+def _other_forwards(model: Any) -> Iterator[None]:
     # FSDP holds only a shard of each weight. In float32 on a CPU, the copy costs what it would save.
     if any(isinstance(module, FSDPModule) for module in model.modules()) or is_plain_cpu(next(model.parameters())):
         yield
         return
-    terms = {layer: term for layer in filter(is_lora, model.modules()) if (term := low_rank_term(layer))}
-    terms = {layer: term for layer, term in terms.items() if not term.dropout}
     with torch.no_grad(), torch.autocast(model.device.type, enabled=False):
+        terms = {layer: term for layer in filter(is_lora, model.modules()) if (term := low_rank_term(layer))}
+        terms = {layer: term for layer, term in terms.items() if not term.dropout}
         forwards = _merged(model, terms)
     forwards |= {layer: _cast_once(layer.base_layer, term) for layer, term in terms.items() if layer not in forwards}
     before = {layer: vars(layer).get("forward") for layer in forwards}
@@ -59,8 +66,10 @@ def _merged(model: Any, terms: dict[Any, LowRankTerm]) -> dict[Any, Callable[[Te
     forwards: dict[Any, Callable[[Tensor], Tensor]] = {}
     kept = whole = torch.zeros((), device=model.device)
     for layer, base in bases.items():
-        a, b, scale, _ = terms[layer]
+        a, b, scale, _, gain = terms[layer]
         change = (b.float() * scale) @ a.float()
+        if gain is not None:
+            change = torch.addcmul(change, base.weight + change, gain[:, None] - 1)
         weight = (base.weight + change).to(base.weight.dtype)
         kept = kept + torch.dot((weight - base.weight).float().flatten(), change.flatten())
         whole = whole + torch.dot(change.flatten(), change.flatten())

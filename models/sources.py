@@ -90,7 +90,7 @@ def fill_defaults(recipe: R, start: StartingModel) -> R:
     if start.adapter:
         config = adapter_config(start.adapter)
         targets = config.get("target_modules")
-        theirs = {"r": config.get("r"), "alpha": config.get("lora_alpha")}
+        theirs = {"r": config.get("r"), "alpha": config.get("lora_alpha"), "variant": _variant(config, lora.variant)}
         for key, value in theirs.items():
             if getattr(lora, key) not in (None, value):
                 raise UserError(
@@ -103,10 +103,33 @@ def fill_defaults(recipe: R, start: StartingModel) -> R:
         if set(lora.modules_to_save) - set(config.get("modules_to_save") or ()):
             raise UserError("lora.modules_to_save names modules that model.adapter does not train. Leave it out.")
     elif lora.enabled:
-        lora.r, lora.alpha = lora.r or 16, lora.alpha or 32
+        lora.r, lora.alpha, lora.variant = lora.r or 16, lora.alpha or 32, lora.variant or "plain"
     elif idle := lora.model_dump(exclude={"enabled"}, exclude_defaults=True):
         logger.warning("lora.enabled is off, so every weight is trained and lora.%s has no effect.", next(iter(idle)))
+    _check_foreign_checkpoint(recipe)
     return recipe
+
+
+def _variant(config: dict[str, Any], asked: str | None) -> str:
+    """Of an adapter. PEFT can make one that is both DoRA and rsLoRA, and that answers to either name."""
+    variants = [name for name in ("dora", "rslora") if config.get(f"use_{name}")] or ["plain"]
+    return asked if asked in variants else variants[0]
+
+
+def _check_foreign_checkpoint(recipe: Recipe) -> None:
+    """Only its weights are loaded, into the recipe's adapter, where another scale would give them another meaning."""
+    folder, lora = recipe.train.resume_from_checkpoint, recipe.lora
+    if not (folder and lora.enabled and Path(folder, ADAPTER_CONFIG).is_file()):
+        return
+    try:
+        config = json.loads(Path(folder, ADAPTER_CONFIG).read_bytes())
+    except (OSError, ValueError):
+        return  # for whoever resumes from it to report
+    made = "but train.resume_from_checkpoint was made with"
+    if (variant := _variant(config, lora.variant)) != lora.variant:
+        raise UserError(f"lora.variant is {lora.variant}, {made} {variant}. Set it to that.")
+    if (alpha := config.get("lora_alpha")) != lora.alpha:
+        logger.warning("lora.alpha is %s, %s %s, so its adapter changes in strength.", lora.alpha, made, alpha)
 
 
 def _warn_of_a_lost_system_prompt(recipe: Recipe, start: StartingModel) -> None:

@@ -81,6 +81,11 @@ class ModelSettings(Settings):
 
 class LoraSettings(Settings):
     enabled: bool = Field(True, description="Train a LoRA adapter. false trains every weight.")
+    variant: Literal["plain", "dora", "rslora"] | None = Field(
+        None,
+        description="dora also trains the length of each row of weights. rslora scales the adapter by alpha / √r in "
+        "place of alpha / r. Default: plain, or that of `model.adapter`.",
+    )
     r: int | None = Field(None, ge=1, description="The adapter's rank. Default: 16, or that of `model.adapter`.")
     alpha: int | None = Field(None, ge=1, description="The adapter's scale. Default: 32, or that of `model.adapter`.")
     dropout: float = Field(0.0, ge=0, lt=1, description="Dropout on the adapter's input.")

@@ -1,6 +1,7 @@
 """Reads a recipe from YAML and `key=value` overrides."""
 
 import codecs
+import logging
 import os
 import re
 from collections.abc import Sequence
@@ -18,6 +19,8 @@ from .fields import Settings, anchored, fields_of, is_url, named_sections_of, op
 from .methods import recipe_class
 from .mistakes import explain
 from .secrets import secret_values, with_secret_values
+
+logger = logging.getLogger(__name__)
 
 RECIPE_ENDINGS = (".yaml", ".yml")
 # For a recipe that only scores, whose gate may name a metric that is left out.
@@ -90,11 +93,19 @@ def build_recipe(settings: type[R], values: dict[str, Any], overrides: Sequence[
         _apply(override, values, settings)
     try:
         recipe = settings.model_validate(values)
+        _warn_that_lora_is_on(recipe, overrides)
         # Defaults such as output_dir are relative too.
         return settings.model_validate(anchored(recipe.model_dump(), settings, Path.cwd()))
     except ValidationError as error:
         overridden = [override.partition("=")[0] for override in overrides]
         raise UserError(explain(error, settings, source, overridden)) from None
+
+
+def _warn_that_lora_is_on(recipe: Recipe, overrides: Sequence[str]) -> None:
+    """null resets a section to its defaults. For this one, people expect it to mean no adapter."""
+    last = next((override for override in reversed(overrides) if re.match(r"lora(\.enabled)?=", override)), "")
+    if re.fullmatch(r"lora=\s*(null|Null|NULL|~)?\s*", last) and recipe.lora.enabled:
+        logger.warning("%s means the default LoRA adapter. To train every weight, write lora.enabled=false.", last)
 
 
 def dump_recipe(recipe: Recipe) -> str:

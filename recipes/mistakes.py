@@ -25,6 +25,7 @@ _OUR_NAMES = {
     "model.dtype": "bf16 fp16 torch_dtype",
     "model.attention": "attn_implementation flash_attention flash_attn",
     "lora.enabled": "use_peft finetuning_type",
+    "lora.variant": "use_dora use_rslora peft_use_dora peft_use_rslora",
     "lora.r": "lora_r lora_rank rank",
     "lora.alpha": "lora_alpha",
     "lora.dropout": "lora_dropout",

@@ -79,6 +79,9 @@ def run_identity(recipe: Recipe, start: StartingModel, data: PreparedData) -> Id
     settings = recipe.model_dump(exclude=_NO_EFFECT_ON_WEIGHTS, exclude_defaults=True)
     settings["model"] = {key: value for key, value in settings["model"].items() if key not in _LOCATIONS}
     settings["train"] = {key: value for key, value in settings.get("train", {}).items() if key not in _BOOKKEEPING}
+    if start.adapter or recipe.lora.variant == "plain":
+        # A starting adapter's commit already says which it is.
+        settings.get("lora", {}).pop("variant", None)
     for section, key in (("model", "class"), ("train", "optim")):
         if key in settings[section]:
             settings[section][key] = code_identity(settings[section][key])

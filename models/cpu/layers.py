@@ -8,6 +8,7 @@ from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
 from ...patches import replace_forward
 from .. import fused_layers
+from ..dora import with_gain
 from .products import is_plain_cpu, linear
 
 
@@ -98,5 +99,6 @@ def _linear_forward(layer: nn.Linear, input: Tensor) -> Tensor:
 def _lora_forward(layer: Any, x: Tensor, *args: Any, **options: Any) -> Tensor:
     plain = not (args or options) and is_plain_cpu(x) and is_plain_cpu(layer.base_layer.weight)
     if plain and (term := fused_layers.low_rank_term(layer)) and not term.dropout and is_plain_cpu(term.a):
-        return _apply(x, layer.base_layer, term.a, term.b, term.scale)
+        y = _apply(x, layer.base_layer, term.a, term.b, term.scale)
+        return y if term.gain is None else with_gain(y, y, layer.base_layer.bias, term.gain)
     return fused_layers.lora_forward(layer, x, *args, **options)

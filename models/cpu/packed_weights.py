@@ -42,12 +42,13 @@ class PackedWeights(ExitStack):
             weight = layer.weight
             if is_lora(layer) and (term := low_rank_term(layer)):
                 weight = torch.addmm(weight, term.b, term.a, alpha=term.scale)
+                weight = weight if term.gain is None else weight.mul_(term.gain[:, None])
             packed = torch.ops.mkldnn._reorder_linear_weight(weight, _USUAL_ROWS)
             self.enter_context(patch.object(layer, "forward", partial(_product, layer.forward, packed, layer.bias)))
 
 
 def _plain_layers(module: nn.Module) -> list[Any]:
-    """Linear layers, and those under one plain adapter. A sharded layer's weights are no plain tensors."""
+    """Linear layers, and those under one adapter. A sharded layer's weights are no plain tensors."""
     if is_lora(module):
         term = low_rank_term(module)
         return [module] if term and not term.dropout and is_plain_cpu(term.a) and _is_plain(module.base_layer) else []

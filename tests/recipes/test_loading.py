@@ -199,3 +199,11 @@ def test_a_url_that_was_made_absolute_earlier_still_loads_and_starts_no_run(load
     with pytest.raises(UserError, match="is a URL"):
         writable_release_line(recipe)
     assert not (tmp_path / "s3:").exists()
+
+
+def test_lora_null_says_that_it_does_not_turn_lora_off(load, caplog):
+    assert load(MINIMAL + "lora:\n").lora.enabled
+    assert not load(MINIMAL, "lora=null", "lora.enabled=false").lora.enabled
+    assert not caplog.text
+    assert load(MINIMAL + "lora: {enabled: false}", "lora=null").lora.enabled
+    assert "lora=null means the default LoRA adapter" in caplog.text and "lora.enabled=false" in caplog.text

@@ -197,6 +197,7 @@ PROOFS = {
     "vlm model.config": Case(model, "{text_config: {hidden_act: relu}}"),
     "model.freeze_vision": Case(model, False),
     "lora.enabled": each(model, False),
+    "lora.variant": Case(weights, "dora"),
     "lora.r": Case(model, 2),
     "lora.alpha": Case(weights, 8),
     "lora.dropout": Case(weights, 0.5),

@@ -43,6 +43,7 @@ CASES = {
     "grpo": ("sft", FULL, *SGD, *GRPO),
     "distill": ("distill", FULL, *SGD),
     "qlora": ("sft", *ADAM, "model.quantization=4bit"),
+    "dora": ("sft", *ADAM, "model.quantization=4bit", "lora.variant=dora"),
     "head beside an adapter": ("sft", *SGD, "lora.modules_to_save=[lm_head,input_layernorm]"),
     "experts": ("qwen3_moe", FULL, *ADAM),
     "vlm": ("vlm", *ADAM, "evaluate.validation_rows=1"),
@@ -51,7 +52,7 @@ CASES = {
     "speech": ("speech", FULL, *SGD),
 }
 RESUMED = ("full", "sgd", "lora", "dpo")
-SCORED = ("full", "grpo", "distill", "qlora", "dpo with a reference", "vlm")
+SCORED = ("full", "grpo", "distill", "qlora", "dora", "dpo with a reference", "vlm")
 
 
 def recipe_of(folder, kind, *overrides):
