@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
+from safetensors.torch import load, save
 
 from ..errors import UserError
 from ..patches import dora_lengths_from
@@ -141,6 +142,17 @@ def name_the_base(folder: Path, base: ModelSource) -> None:
     if isinstance(config.get("target_modules"), list):
         config["target_modules"].sort()
     file.write_text(json.dumps(config, indent=2, sort_keys=True), encoding="utf-8")
+
+
+def name_doras_lengths(folder: Path) -> None:
+    """Under the names that PEFT saves, transformers' `pipeline` leaves them out. Both libraries read these."""
+    file = folder / "adapter_model.safetensors"
+    if not file.is_file() or not json.loads((folder / ADAPTER_CONFIG).read_bytes()).get("use_dora"):
+        return
+    # From bytes, since a mapped file cannot be written over.
+    weights = load(file.read_bytes())
+    named = {name + ".weight" * name.endswith(".lora_magnitude_vector"): values for name, values in weights.items()}
+    file.write_bytes(save(named, {"format": "pt"}))
 
 
 def count_parameters(model: Any) -> tuple[Counter[str], Counter[str]]:

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 from peft.tuners.lora.variants import DoraLinearVariant
-from peft.utils.integrations import dequantize_module_weight
+from peft.utils.integrations import dequantize_bnb_weight, dequantize_module_weight
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from transformers.pytorch_utils import Conv1D
@@ -71,5 +71,8 @@ def _whole_weight(base: Any) -> Tensor:
         from bitsandbytes.functional import dequantize_4bit
 
         return dequantize_4bit(weight.data, packing)
+    # On a CPU, PEFT's way for a whole module makes an 8-bit layer forget its scales.
+    if type(weight).__name__ == "Int8Params":
+        return dequantize_bnb_weight(weight, base.state)
     weight = dequantize_module_weight(base) if weight is base.weight else weight
     return weight.T if isinstance(base, Conv1D) else weight

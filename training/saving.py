@@ -11,7 +11,7 @@ from accelerate.utils import gather_object
 from transformers.trainer import SCHEDULER_NAME
 
 from ..errors import Diverged
-from ..models.adapters import name_the_base
+from ..models.adapters import name_doras_lengths, name_the_base
 from ..models.sharding import local_part, reshard
 from ..store.checkpoints import History, TrainingCost, checkpoint_folder, prune, staging_folder
 from ..store.files import file_sizes, move_into_place, remove_folder
@@ -69,6 +69,7 @@ class SavingTrainer(ResumingTrainer):
             if getattr(unwrapped, "generation_config", None):
                 unwrapped.generation_config.to_json_file(staged / "generation_config.json")
             name_the_base(staged, self.setup.start.base)
+            name_doras_lengths(staged)
             make_portable(staged)
         cost, history = self.cost.model_copy(update=counts), list(self.state.log_history)
         if self.trains_shards:

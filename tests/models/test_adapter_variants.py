@@ -41,6 +41,10 @@ def stock_adapter(model, **options):
     return model
 
 
+def by_layer(folder):
+    return {name.removesuffix(".weight"): values for name, values in weights_in(folder).items()}
+
+
 def logits(model):
     with torch.no_grad():
         return model(IDS).logits
@@ -70,8 +74,8 @@ def test_steps_with_shared_prefixes_end_at_stock_trls_weights(sft_recipe, tiny_l
     start = {name.removesuffix(".default.weight"): lengths for name, lengths in start.items()}
     assert len(start) == 14 * (variant == "dora")
     found, expected = (
-        {name: values - start.get(name, 0) for name, values in weights.items()}
-        for weights in (ours.weights(), weights_in(tmp_path / "trl"))
+        {name: values - start.get(name, 0) for name, values in by_layer(folder).items()}
+        for folder in (ours.run.model, tmp_path / "trl")
     )
     assert relative_error(found, expected) < 2e-5
 
@@ -101,25 +105,18 @@ def test_a_stopped_run_ends_with_the_same_bits_and_is_served_and_merged_as_train
 @pytest.mark.filterwarnings("ignore:fan_in_fan_out")
 @pytest.mark.parametrize(
     ("family", "dropout", "bits"),
-    [("qwen2", 0, None), ("qwen2", 0.3, None), ("gpt2", 0, None), ("llama", 0, "4bit"), ("llama", 0, "8bit")],
+    [("qwen2", 0, "none"), ("qwen2", 0.3, "none"), ("gpt2", 0, "none"), ("llama", 0, "4bit"), ("llama", 0, "8bit")],
 )
 def test_doras_gradients_are_pefts(family, dropout, bits, tmp_path):
-    model = make_model(family)
-    if bits:
-        model.save_pretrained(tmp_path)
-        model = load_pretrained(AutoModelForCausalLM, Loading(tmp_path, torch.device("cpu"), torch.float32, bits))
-    model = stock_adapter(model, use_dora=True, lora_dropout=dropout).train()
+    make_model(family).save_pretrained(tmp_path)
 
-    def gradients():
-        model.zero_grad()
-        torch.manual_seed(0)
+    def gradients(change):
+        model = load_pretrained(AutoModelForCausalLM, Loading(tmp_path, torch.device("cpu"), torch.float32, bits))
+        change(model := stock_adapter(model, use_dora=True, lora_dropout=dropout).train())
         model(IDS, labels=IDS).loss.backward()
         return {name: weights.grad for name, weights in model.named_parameters() if weights.requires_grad}
 
-    expected = gradients()
-    speed_up_layers(model)
-    # An 8-bit layer rounds its input too, which makes steps of small differences.
-    assert 0 < relative_error(gradients(), expected) < (0.05 if bits == "8bit" else 1e-4)
+    assert 0 < relative_error(gradients(speed_up_layers), gradients(lambda model: None)) < 1e-4
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
@@ -151,6 +148,11 @@ def test_in_16_bits_a_new_dora_adapter_leaves_the_model_as_it_is(sft_recipe):
     assert torch.equal(logits(model), logits(base))
 
 
+def test_dora_on_8_bits_takes_more_than_one_step(sft_recipe):
+    settings = ("lora.variant=dora", "model.quantization=8bit", "train.max_steps=2")
+    assert prepare(sft_recipe(*NO_SPLITS, *settings, rows=colour_rows(16))).train().steps == 2
+
+
 def test_dora_on_4_bits_trains_and_merges_into_rows_of_the_trained_lengths(sft_recipe, tiny_llama, tmp_path):
     prepared = prepare(sft_recipe(*NO_SPLITS, "lora.variant=dora", "model.quantization=4bit", "train.max_steps=2"))
     prepared.train()
@@ -166,7 +168,7 @@ def test_dora_on_4_bits_trains_and_merges_into_rows_of_the_trained_lengths(sft_r
     export(prepared.recipe, prepared.start.base, prepared.run.model, tmp_path / "merged")
     name = "model.layers.0.self_attn.q_proj"
     lengths = weights_in(tmp_path / "merged")[f"{name}.weight"].norm(dim=1)
-    torch.testing.assert_close(lengths, prepared.weights()[f"base_model.model.{name}.lora_magnitude_vector"])
+    torch.testing.assert_close(lengths, by_layer(prepared.run.model)[f"base_model.model.{name}.lora_magnitude_vector"])
 
 
 @pytest.mark.parametrize("variants", [[], ["dora"], ["rslora"], ["dora", "rslora"]], ids=str)
@@ -215,5 +217,5 @@ def test_dora_is_refused_on_routed_experts_and_on_a_row_of_zeros(sft_recipe):
 
 
 def test_doras_memory_forecast_is_near_a_step_on_fake_tensors():
-    forecast, measured = benchmark("memory").peaks("Llama-3.1-8B", True, False, 4, variant="dora")
+    forecast, measured = benchmark("memory").peaks("Llama-3.1-8B", True, False, 8, variant="dora")
     assert forecast == pytest.approx(measured, rel=0.1)
