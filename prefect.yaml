@@ -54,6 +54,13 @@ deployments:
       - tuneyard.deployments.steps.read_recipe: {id: file, file: examples/grpo/subjects.yaml}
 
   - <<: *recipe
+    name: subject-quality
+    entrypoint: tuneyard.flows.reward_flow
+    tags: [tuneyard, reward, subject-quality]
+    build:
+      - tuneyard.deployments.steps.read_recipe: {id: file, file: examples/reward/subject-quality.yaml}
+
+  - <<: *recipe
     name: brief
     entrypoint: tuneyard.flows.distill_flow
     tags: [tuneyard, distill, brief]

@@ -10,10 +10,14 @@ def method_of(adapter: Path, config: dict[str, Any], base: Path | None) -> str:
     from transformers.models.auto import modeling_auto as auto
 
     from ..methods.speech.tokenizer import holds_speech_format
+    from ..models.causal_lm import is_classifier
+    from ..models.sources import SCORING_ADAPTER
 
     if holds_speech_format(_read(adapter / "tokenizer_config.json")):
         return "speech"
     base_config = _read(base / "config.json") if base else {}
+    if config.get("task_type") == SCORING_ADAPTER or is_classifier(base_config):
+        return "reward"
     model_type = base_config.get("model_type")
     # PEFT notes the model's class when the adapter has no task type.
     noted = (config.get("auto_mapping") or {}).get("base_model_class")

@@ -183,6 +183,7 @@ def _predict(parser: argparse.ArgumentParser) -> None:
         "prompt", nargs="?", metavar="PROMPT", help="text, or a WAV file for speech; default: read from input"
     )
     parser.add_argument("--file", metavar="FILE", help="answer each row of a data file; prints JSON Lines")
+    parser.add_argument("--answer", metavar="TEXT", help="the answer to PROMPT that a reward model scores")
     parser.add_argument("--system", metavar="TEXT", help="the system turn (default: as in training; '' for none)")
     parser.add_argument("--tools", metavar="FILE", help="the tools, as JSON (default: as in training; '' for none)")
     parser.add_argument("--image", action="append", default=[], metavar="FILE", help="a picture for the prompt (vlm)")

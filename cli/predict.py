@@ -31,6 +31,7 @@ from ..models.references import GGUFModel, LocalModel, outside_model, trained_mo
 from ..models.sources import adapter_config
 from ..recipes import Recipe
 from ..recipes.chat import ChatDataSettings
+from ..recipes.reward import SCORES_TEXT
 from ..reports.control_characters import spelled_out
 from ..store.cache import cache_folder
 from ..store.records import PromptDefaults
@@ -55,6 +56,7 @@ def command(arguments: Namespace) -> None:
     model = _model(model_reference(arguments.model))
     # An endpoint may be shown text or pictures, and the vlm method reads both.
     recipe = model.recipe if isinstance(model, LocalModel) else recipe_for_file("vlm", "none", [])
+    _check_answer(recipe, arguments)
     defaults = _defaults(model, recipe, arguments.system, arguments.tools)
     if isinstance(model, GGUFModel) and model.run:
         recipe.data.columns = model.run.recipe().data.columns
@@ -72,8 +74,20 @@ def command(arguments: Namespace) -> None:
         predict = partial(_with_tools, _predictor(model, recipe, stack), defaults.tools)
         for file in files:
             _answer_file(predict, request, recipe, file)
-        if not files:
+        if arguments.answer is not None:
+            _score_answer(predict, request, prompt or "", arguments.answer, arguments.json)
+        elif not files:
             _answer_prompts(predict, request, prompt, arguments.json)
+
+
+def _check_answer(recipe: Recipe, arguments: Namespace) -> None:
+    if recipe.info.task != SCORES_TEXT and arguments.answer is not None:
+        raise UserError("--answer is for a reward model, which scores it. This model writes its own. Leave it out.")
+    given = (arguments.prompt is not None, arguments.answer is not None)
+    if recipe.info.task == SCORES_TEXT and given != (not arguments.file, not arguments.file):
+        raise UserError(
+            "A reward model scores an answer. Give a PROMPT with --answer TEXT, or a --file of answers or pairs."
+        )
 
 
 def _model(reference: str) -> Model:
@@ -197,6 +211,18 @@ def _answer_prompts(predict: Predict, request: Request, prompt: str | None, as_j
             print_json({"prompt": text, "prediction": prediction.text} | prediction.fields)
         else:
             print(spelled_out(prediction.text) if sys.stdout.isatty() else prediction.text, flush=True)
+
+
+def _score_answer(predict: Predict, request: Request, prompt: str, answer: str, as_json: bool) -> None:
+    row = {"prompt": prompt, "completion": answer}
+    try:
+        (prediction,) = predict(replace(request, rows=[row]))
+    except BadRow as problem:
+        raise UserError(f"The prompt and its answer cannot be scored: {problem.detail}.") from None
+    if as_json:
+        print_json(row | {"prediction": prediction.text} | prediction.fields)
+    else:
+        print(prediction.text)
 
 
 def _typed() -> Iterator[str]:

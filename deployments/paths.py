@@ -8,6 +8,7 @@ from pathlib import Path, PurePosixPath
 from ..errors import UserError
 from ..recipes import Recipe
 from ..recipes.fields import Anchor, with_locations
+from ..recipes.reward_models import NamedRewardModel
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,9 @@ def with_job_paths(recipe: Recipe, volumes: Sequence[Volume]) -> Recipe:
     """Refuses a path that is on no volume: the job could not read it, or would lose what it wrote there."""
     unseen = []
 
-    def move(key: str, value: str, _: Anchor) -> str:
+    def move(key: str, value: str, anchor: Anchor) -> str:
+        if named := NamedRewardModel.in_text(value):
+            return str(named._replace(location=move(key, named.location, anchor)))
         path = value.removeprefix("file://")
         if not path.startswith("/"):  # a loaded recipe's local paths are all absolute
             return value
@@ -63,6 +66,7 @@ def missing_inputs(recipe: Recipe) -> dict[str, str]:
 
     def look(key: str, value: str, _: Anchor) -> str:
         file = (value.rpartition(":")[0] if ".py:" in value else value).removeprefix("file://")
+        file = named.location if (named := NamedRewardModel.in_text(value)) else file
         if key != "output_dir" and file.startswith("/") and not glob.has_magic(file) and not Path(file).exists():
             missing[file] = key
         return value

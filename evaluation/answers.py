@@ -13,6 +13,8 @@ from ..store.samples import SampleRow
 
 MALFORMED_CALL = "malformed_call"  # the key that marks a parsed answer which starts a call and holds none
 
+Answered = tuple[RowScore, dict[str, Any]]  # an answer, and the content of its row
+
 # How chat templates open a call. An endpoint passes these on as text when its own parser fails.
 _CALL_MARK = re.compile(
     r"<[^<>\s]{0,20}(tool.?call|function.?call|invoke.?tool|python_tag|start_action|function=|DSML)"
@@ -105,12 +107,15 @@ def full_prompt(content: dict[str, Any]) -> FullPrompt | None:
         return None
     # A system turn that comes later keeps its place.
     system, turns = (text_of(messages[0]), messages[1:]) if messages[0]["role"] == "system" else ("", messages)
-    turns = [turn | {"content": _as_text(plain_message(turn))} if turn.get("tool_calls") else turn for turn in turns]
     return FullPrompt(
         system=system,
         tools=json.dumps(content["tools"], ensure_ascii=False) if content.get("tools") else "",
-        prompt=_turns_as_text(turns),
+        prompt=_turns_as_text(list(map(with_calls_as_text, turns))),
     )
+
+
+def with_calls_as_text(turn: Message) -> Message:
+    return turn | {"content": _as_text(plain_message(turn))} if turn.get("tool_calls") else turn
 
 
 def prompt_text(messages: Sequence[Message]) -> str:

@@ -6,9 +6,10 @@ from collections.abc import Sequence
 from ..data.chat.classes import answer_class, answer_of, find_classes, known_classes, row_class
 from ..recipes import GRPORecipe, Recipe
 from ..recipes.grpo import REWARD
+from ..recipes.reward_models import NamedRewardModel
 from ..store.records import CLASS, Classes, RowScore, Scores
 from ..store.samples import SampleRow
-from .answers import answered_row, final_messages, final_texts, full_prompt, has_malformed_call
+from .answers import Answered, answered_row, final_messages, final_texts, full_prompt, has_malformed_call
 from .built_in import TOOL_METRICS, has_unread_call
 from .metrics import JUDGE, Metric, answer_metrics, with_parts
 from .rewards import Rewards
@@ -51,9 +52,9 @@ def apply_metrics(
     metrics = [metric for metric in metrics if can_read or metric.is_own or metric.name not in TOOL_METRICS]
     for score in scores.rows:
         _add_slices(score, rows[score.index], classes, can_read)
-        add_metrics(score, metrics, rows[score.index])
         if JUDGE in names and score.answer is not None:
             score.full_prompt = full_prompt(rows[score.index].content)
+    add_metrics([(score, rows[score.index].content) for score in scores.rows], metrics)
     if REWARD in names:
         _add_rewards(recipe, scores, rows, keep_loss="loss" in names)
     classified = [score for score in scores.rows if is_classified(score)]
@@ -85,14 +86,16 @@ def unscorable(
     return {name: _WHY_NO_VALUE[name] for name in tried if name not in scored}
 
 
-def add_metrics(score: RowScore, metrics: Sequence[Metric], row: SampleRow) -> None:
-    if score.answer is None:
-        return
+def add_metrics(rows: Sequence[Answered], metrics: Sequence[Metric]) -> None:
     for metric in metrics:
-        if metric.needs_reference and not (score.reference or answer_of(row.content)):
-            continue
-        if (value := metric.score(*metric.arguments(score, row.content))) is not None:
-            score.values[metric.name] = value
+        answers = [
+            (score, content)
+            for score, content in rows
+            if score.answer is not None and (not metric.needs_reference or score.reference or answer_of(content))
+        ]
+        for (score, _), value in zip(answers, metric.scores(answers), strict=True):
+            if value is not None:
+                score.values[metric.name] = value
 
 
 def _add_rewards(recipe: Recipe, scores: Scores, rows: Sequence[SampleRow], keep_loss: bool) -> None:
@@ -173,7 +176,9 @@ def _empty_metrics(names: Sequence[str], scores: Scores) -> list[str]:
         name = reference.rpartition(":")[2]
         if name in scores.metrics:
             continue
-        if ":" in reference:
+        if NamedRewardModel.in_text(reference):
+            warnings.append(f"The metric {name} has no value. {PLAIN_TEXT}")
+        elif ":" in reference:
             warnings.append(
                 f"The metric {name} returned None for all {answered:,} test answers, so it has no value. "
                 "Have it return a number."

@@ -5,15 +5,17 @@ import logging
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from importlib.util import find_spec
 from typing import Any
 
 from ..data.chat.classes import without_reasoning
 from ..errors import UserError
 from ..recipes import Recipe
+from ..recipes.reward_models import NamedRewardModel
 from ..recipes.user_code import import_object
 from ..store.records import RowScore
-from .answers import MALFORMED_CALL, final_messages, final_texts, has_malformed_call
+from .answers import MALFORMED_CALL, Answered, final_messages, final_texts, has_malformed_call
 from .built_in import BUILT_IN, LIBRARIES, TOOL_METRICS
 from .heartbeat import beat
 
@@ -24,6 +26,8 @@ COLUMNS = "columns"  # the key under which a row's content may keep its file's c
 _FROM_0_TO_1 = {*BUILT_IN, JUDGE, "macro_f1", "stop_rate", "token_accuracy", "preference_accuracy"}
 # A function gets each of these if it has a parameter of that name.
 _ON_REQUEST = ("row", "parsed_prediction", "parsed_reference")
+# By name, since it loads torch, and the flow's own process imports this module.
+_LOAD_SCORER = "tuneyard.methods.reward.scorer:scorer_of"
 
 
 @dataclass(frozen=True)
@@ -57,6 +61,10 @@ class Metric:
         extras = {name: value for name, value in zip(_ON_REQUEST, on_request, strict=False) if name in wanted}
         return self.function(prediction, reference, **extras)
 
+    def scores(self, answers: Sequence[Answered]) -> list[float | None]:
+        """A value for each answer."""
+        return [self.score(*self.arguments(score, content)) for score, content in answers]
+
     def score(self, prediction: str, reference: str, row: dict[str, Any], *parsed: dict[str, Any]) -> float | None:
         """`parsed` are the two texts as chat messages. None leaves the row out of this metric."""
         try:
@@ -71,6 +79,13 @@ class Metric:
             f"evaluate.metrics: {self.name} failed on the answer {prediction[:80]!r} ({cause}). "
             "It must return a number for any text. Fix it and run again; the work so far is kept, with the answers."
         )
+
+
+class RewardModel(Metric):
+    """It scores all answers together. Its `function` loads the model, which waits until there are answers."""
+
+    def scores(self, answers: Sequence[Answered]) -> list[float | None]:
+        return self.function()(answers) if answers else []
 
 
 def set_metrics(recipe: Recipe, name: str) -> list[str]:
@@ -90,6 +105,10 @@ def named_metrics(recipe: Recipe) -> list[str]:
 def with_parts(recipe: Recipe, names: Sequence[str]) -> list[str]:
     """These metrics, and those that they are made of."""
     return list(dict.fromkeys([*names, *(part for name in names for part in recipe.parts_of(name))]))
+
+
+def names_reward_model(recipe: Recipe) -> bool:
+    return any(map(NamedRewardModel.in_text, with_parts(recipe, named_metrics(recipe))))
 
 
 def check_metric_names(recipe: Recipe) -> None:
@@ -114,9 +133,9 @@ def check_metric_names(recipe: Recipe) -> None:
     for reference in (name for name in listed if ":" in name):
         name = _short(reference)
         if name in taken:
-            raise UserError(
-                f'{keys[reference]}: {reference} is called "{name}", and so is {taken[name]}. Rename the function.'
-            )
+            model = NamedRewardModel.in_text(reference)
+            fix = f"Give it another name, as in {model._replace(name='NAME')}" if model else "Rename the function"
+            raise UserError(f'{keys[reference]}: {reference} is called "{name}", and so is {taken[name]}. {fix}.')
         taken[name] = reference
     _warn_of_floors_out_of_reach(recipe)
 
@@ -156,6 +175,9 @@ def load_metrics(
     """The metrics among `names` that are functions of an answer. `key` is the recipe key that names them."""
     metrics = [Metric(name, built_in[name]) for name in names if name in built_in]
     for reference in (name for name in names if ":" in name):
+        if named := NamedRewardModel.in_text(reference):
+            metrics.append(RewardModel(named.name, partial(import_object(_LOAD_SCORER, key), named), is_own=True))
+            continue
         function = import_object(reference, key)
         try:
             signature = inspect.signature(function)

@@ -16,11 +16,12 @@ from ..errors import UserError
 from ..recipes import GRPORecipe, Recipe
 from ..recipes.grpo import REWARD
 from ..recipes.mistakes import nearest
+from ..recipes.reward_models import NamedRewardModel
 from ..recipes.user_code import import_object
 from ..store.records import RowScore
-from .answers import final_messages, final_texts, question_of
+from .answers import Answered, final_messages, final_texts, question_of
 from .built_in import BUILT_IN
-from .metrics import COLUMNS, JUDGE, Metric, load_metrics
+from .metrics import COLUMNS, JUDGE, Metric, RewardModel, load_metrics
 from .user_calls import TimedOut, call_in_time
 
 _KEY = "grpo.rewards"
@@ -29,8 +30,6 @@ _ADVICE = (
     "Checkpoints are kept. If the cause lies outside its code, run again to resume. An edited reward starts a new run, "
     "which train.resume_from_checkpoint can start from this one's last checkpoint."
 )
-
-Answered = tuple[RowScore, dict[str, Any]]  # an answer, and the content of its row
 
 
 @dataclass
@@ -57,7 +56,8 @@ class Rewards:
         self._want_turns: set[str] = set()
         for entry in recipe.grpo.rewards:
             name = reward_name(entry)
-            if ":" in entry and _has_trls_signature(function := import_object(entry, _KEY), entry):
+            is_code = ":" in entry and not NamedRewardModel.in_text(entry)
+            if is_code and _has_trls_signature(function := import_object(entry, _KEY), entry):
                 self._of_trl[name] = function
             elif ":" in entry or entry in BUILT_IN:
                 (self._metrics[name],) = load_metrics([entry], key=_KEY)
@@ -65,6 +65,12 @@ class Rewards:
                 raise UserError(
                     f"{_KEY}: lower is better for {name}. Give it a negative weight in grpo.reward_weights."
                 )
+
+    def load_models(self) -> None:
+        """Loading a model seeds the random state, so a trainer has it done before its first step."""
+        for metric in self._metrics.values():
+            if isinstance(metric, RewardModel):
+                metric.function()
 
     def check_rows(self, rows: Any) -> None:
         """Refuse prepared training rows of which none has what the rewards need."""
@@ -92,6 +98,10 @@ class Rewards:
         """Put each reward, and their weighted sum, among the answers' values. None leaves a reward out."""
         complete = True
         for name, metric in self._metrics.items():
+            if isinstance(metric, RewardModel):
+                for value, (score, _) in zip(metric.scores(answers), answers, strict=True):
+                    self._keep(name, value, score)
+                continue
             for score, content in answers:
                 if score.reference or not metric.needs_reference:
                     self._keep(name, self._as_a_metric(name, score, content), score)

@@ -11,6 +11,7 @@ from .grpo_flow import grpo_flow
 from .mlm_flow import mlm_flow
 from .promote_flow import promote_flow
 from .retrain_flow import retrain_flow
+from .reward_flow import reward_flow
 from .rollback_flow import rollback_flow
 from .sft_flow import sft_flow
 from .speech_flow import speech_flow
@@ -30,6 +31,7 @@ __all__ = [
     "mlm_flow",
     "promote_flow",
     "retrain_flow",
+    "reward_flow",
     "rollback_flow",
     "sft_flow",
     "speech_flow",

@@ -20,6 +20,7 @@ from ..recipes.methods import recipe_class
 from ..recipes.secrets import sealed, secret_values
 from ..store.cache import cache_folder
 from ..store.locations import address
+from ..store.reward_models import with_pinned_reward_models
 from ..store.runs import Run
 from ..tasks.runtime.secrets import hub_token
 from .parameters import RECIPE_DIR, flow_recipe
@@ -42,7 +43,7 @@ def comparison_recipe(
     if not wants_judge(settings) and not _sets("evaluate.judge", overrides):
         # It served a metric or a set that is left out here.
         settings.evaluate.judge = None
-    return settings
+    return with_pinned_reward_models(settings)
 
 
 def first_run(models: Sequence[str]) -> Run | None:

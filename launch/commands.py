@@ -11,6 +11,7 @@ from typing import Any
 import yaml
 
 from ..data.cores import usable_cores
+from ..evaluation.metrics import names_reward_model
 from ..recipes import Recipe
 from ..recipes.secrets import step_env
 from ..store.runs import ReleaseLine
@@ -48,6 +49,14 @@ class Command:
 
 def plain_command(recipe: Recipe) -> Command:
     return Command(_ENV | step_env(recipe))
+
+
+@contextmanager
+def metrics_command(recipe: Recipe) -> Iterator[Command]:
+    """A plain process. It takes one GPU if a metric is a reward model."""
+    command = plain_command(recipe)
+    with leased_gpus(topology_of(recipe).gpus if names_reward_model(recipe) else {}, 1) as gpus:
+        yield replace(command, env=command.env | {"CUDA_VISIBLE_DEVICES": gpus[0]}) if gpus else command
 
 
 @contextmanager

@@ -54,7 +54,13 @@ class _Started(NamedTuple):
     quirks: Quirks = Quirks()
 
 
+def _require_chat(recipe: Recipe) -> None:
+    if recipe.info.task.pipeline_tag not in _SERVED_TASKS:
+        raise UserError(f"A {recipe.method} model does not chat, so it cannot be served. Use `tuneyard predict`.")
+
+
 def check_engine(engine: str, run: Run) -> None:
+    _require_chat(run.recipe())
     if engine == "vllm" and not shutil.which("vllm"):
         raise UserError(
             "The program vllm is not on the PATH. Install it, in an environment of its own, and add its bin/."
@@ -70,8 +76,7 @@ def check_engine(engine: str, run: Run) -> None:
 def serving(engine: str, log: Path, run: Run) -> Iterator[tuple[Server, Backend]]:
     recipe = run.recipe()
     run.finished_training()
-    if recipe.info.task.pipeline_tag not in _SERVED_TASKS:
-        raise UserError(f"A {recipe.method} model does not chat, so it cannot be served. Use `tuneyard predict`.")
+    _require_chat(recipe)
     start = {"llama.cpp": _llama_cpp, "ollama": _ollama}.get(engine) or partial(_on_merged_model, engine)
     with tempfile.TemporaryDirectory(prefix="tuneyard-serve-") as scratch, start(run, Path(scratch), log) as started:
         release = f"{run.release_line.name}:{run.id}"

@@ -79,6 +79,8 @@ class Method:
     warnings: Callable[[dict[str, float], dict[str, float]], list[str]] = lambda after, before: []
     # (recipe, prepared data, processor). It loads no weights.
     try_settings: Callable[[Any, "PreparedData", Any], Trial] = lambda recipe, data, processor: Trial()
+    # For a method that must convert `model.adapter`. It takes the arguments of `load_adapter`.
+    load_starting_adapter: Callable[..., Any] | None = None
 
 
 def method_package(method: str) -> str:

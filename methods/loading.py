@@ -15,7 +15,7 @@ from ..models.devices import compute_dtype, current_device
 from ..models.loading import Loading, weights_dtype
 from ..models.references import LocalModel
 from ..models.sharding import shard_count
-from ..models.sources import ADAPTER_CONFIG, on_this_machine
+from ..models.sources import ADAPTER_CONFIG, SCORING_ADAPTER, adapter_config, on_this_machine
 from ..models.text_class import TEXT_CLASS, was_trained_as_text
 from ..models.vocabulary import untrained_tokens
 from ..recipes import Recipe
@@ -40,7 +40,7 @@ def base_model(recipe: Recipe, folder: Path | None, processor: Any, **changes: A
 
 def starting_model(recipe: Recipe, start: StartingModel, processor: Any, **changes: Any) -> Any:
     model = base_model(recipe, start.base.path, processor, **changes)
-    return (load_adapter(model, start.adapter.path) if start.adapter and start.adapter.path else model).eval()
+    return (_with_starting_adapter(model, recipe, start.adapter) if start.adapter else model).eval()
 
 
 def trainable_model(recipe: Recipe, start: StartingModel, processor: Any, resumed: Path | None = None) -> Any:
@@ -58,11 +58,12 @@ def trainable_model(recipe: Recipe, start: StartingModel, processor: Any, resume
         if tokens:
             logger.info("The model has not learned %s, so their embeddings are trained too.", names)
         return make_trainable(model, recipe, tokens)
-    model = load_adapter(model, start.adapter.path, trainable=True, dropout=recipe.lora.dropout)
+    model = _with_starting_adapter(model, recipe, start.adapter, trainable=True, dropout=recipe.lora.dropout)
     config = model.peft_config["default"]
     rows = config.trainable_token_indices or []
     covered = {token for indices in rows.values() for token in indices} if isinstance(rows, dict) else set(rows)
-    if set(tokens) - covered and not config.modules_to_save:
+    # PEFT adds these to the modules of every adapter that gives a score.
+    if set(tokens) - covered and not set(config.modules_to_save or ()) - {"classifier", "score"}:
         assert start.tokenizer.path
         earlier = encoding(recipe.method).load_processor(start.tokenizer.path, recipe)
         message = f"model.adapter does not train the embeddings of {names}, which the model has not learned."
@@ -89,6 +90,18 @@ def local_model(model: LocalModel, rows: Sequence[dict[str, Any]] = (), **change
         return saved_model(recipe, start.base, model.trained, **changes)
     processor, _ = encoding(recipe.method).build_processor(recipe, start, lambda: iter(rows))
     return starting_model(recipe, start, processor, **changes), processor
+
+
+def _with_starting_adapter(model: Any, recipe: Recipe, adapter: ModelSource, **options: Any) -> Any:
+    if adapter.path is None:
+        return model
+    convert = load_method(recipe.method).load_starting_adapter
+    if convert is None and adapter_config(adapter).get("task_type") == SCORING_ADAPTER:
+        raise UserError(
+            f"model.adapter gives a score and writes no text, so {recipe.method} cannot continue from it. To train "
+            "against a reward model, name it in grpo.rewards, as reward-model:NAME."
+        )
+    return (convert or load_adapter)(model, adapter.path, **options)
 
 
 def _tokens_to_learn(model: Any, recipe: Recipe, start: StartingModel, processor: Any) -> list[int]:

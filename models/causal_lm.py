@@ -1,6 +1,7 @@
 """Loads a model that generates text, and fits it to its tokenizer."""
 
 import json
+import logging
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -21,10 +22,14 @@ from .loading import Loading, load_pretrained
 from .parts import reads_images
 from .vocabulary import grow_embeddings
 
+logger = logging.getLogger(__name__)
+
 
 def load_causal_lm(loading: Loading, recipe: Recipe, tokenizer: Any) -> Any:
     """A checkpoint with towers is loaded whole, so that adapters and exports have the names of its own class."""
     stored = stored_config(loading.folder)
+    if is_classifier(stored):
+        logger.warning("The model in %s was trained to score text, so it may no longer write well.", loading.folder)
     has_own_code = loading.trust_remote_code and "AutoModelForCausalLM" in (stored.get("auto_map") or ())
     default = AutoModelForImageTextToText if takes_images(stored) and not has_own_code else AutoModelForCausalLM
     return load_generating_model(loading.model_class(default), loading, tokenizer)
@@ -35,7 +40,7 @@ def load_generating_model(model_class: Any, loading: Loading, processor: Any) ->
     if stored.get("model_type") in ("gemma3n", "gemma3n_text"):
         # It clips these small tables in place, which packed weights do not allow.
         loading = replace(loading, unquantised=(*loading.unquantised, "prediction_coefs", "correction_coefs"))
-    model = load_pretrained(model_class, _dequantising(loading, stored.get("quantization_config") or {}))
+    model = load_pretrained(model_class, dequantising(loading))
     expose_body(model)
     if reads_images(model) and model.base_model is model:
         raise UserError(
@@ -54,6 +59,10 @@ def stored_config(folder: Path | None) -> dict[str, Any]:
         return {}
 
 
+def is_classifier(config: dict[str, Any]) -> bool:
+    return any(name.endswith("ForSequenceClassification") for name in config.get("architectures") or ())
+
+
 def takes_images(config: dict[str, Any]) -> bool:
     """Whether a config.json is that of a decoder-only model of transformers' that reads images and text."""
     own_class = MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES.get(config.get("model_type", ""))
@@ -63,8 +72,9 @@ def takes_images(config: dict[str, Any]) -> bool:
     return bool(own_class) and not saved_as_text and not config.get("is_encoder_decoder")
 
 
-def _dequantising(loading: Loading, stored: dict[str, Any]) -> Loading:
+def dequantising(loading: Loading) -> Loading:
     """Weights that are published in these formats have kernels for inference only."""
+    stored = stored_config(loading.folder).get("quantization_config") or {}
     if (method := stored.get("quant_method")) not in ("mxfp4", "fp8"):
         return loading
     if loading.quantization != "none":

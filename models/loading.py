@@ -2,6 +2,7 @@
 
 import logging
 import re
+from collections.abc import Collection
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -88,7 +89,8 @@ def weights_dtype(recipe: Recipe) -> torch.dtype:
     return compute_dtype(recipe.model, current_device()) if recipe.lora.enabled else torch.float32
 
 
-def load_pretrained(model_class: Any, loading: Loading) -> Any:
+def load_pretrained(model_class: Any, loading: Loading, zero_if_missing: Collection[str] = ()) -> Any:
+    """`zero_if_missing` names the weights of a head that the model's files need not hold."""
     folder, device = loading.folder, loading.device
     import_bitsandbytes()
     config = _load_config(model_class, loading)
@@ -121,7 +123,9 @@ def load_pretrained(model_class: Any, loading: Loading) -> Any:
                 f"model.attention: {str(error).partition('. ')[0]}. Leave it out for the default."
             ) from None
         raise cannot_load("the model", folder, error) from error
-    if missing := sorted(report["missing_keys"]):
+    for name in set(report["missing_keys"]) & set(zero_if_missing):
+        torch.nn.init.zeros_(model.get_parameter(name))
+    if missing := sorted(set(report["missing_keys"]) - set(zero_if_missing)):
         logger.warning("%d weights are not in the model's files and start at random: %s", len(missing), missing[:3])
     keep_trainable_layout(model)
     for module in model.modules():

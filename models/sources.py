@@ -16,6 +16,7 @@ from ..store.files import value_hash
 from ..store.locations import address, is_mirrored, local_path
 from ..store.mirror import fetched, stored_files
 from ..store.records import ModelSource, StartingModel
+from ..store.reward_models import with_pinned_reward_models
 from ..store.runs import find_run, folder_at
 
 logger = logging.getLogger(__name__)
@@ -23,6 +24,7 @@ logger = logging.getLogger(__name__)
 R = TypeVar("R", bound=Recipe)
 
 ADAPTER_CONFIG = "adapter_config.json"
+SCORING_ADAPTER = "SEQ_CLS"  # the task type of a reward model's adapter
 _SAFETENSORS = ["*.safetensors"]
 _PICKLED = ["pytorch_model*.bin", "adapter_model.bin"]
 _TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json")
@@ -83,7 +85,7 @@ def is_large(base: ModelSource) -> bool:
 
 def fill_defaults(recipe: R, start: StartingModel) -> R:
     """The recipe with each default that depends on something else filled in."""
-    recipe = recipe.model_copy(deep=True)
+    recipe = with_pinned_reward_models(recipe).model_copy(deep=True)
     lora = recipe.lora
     recipe.name, recipe.train.learning_rate = recipe.release_name, recipe.learning_rate
     _warn_of_a_lost_system_prompt(recipe, start)

@@ -9,6 +9,7 @@ from .dpo import DPORecipe
 from .grpo import GRPORecipe
 from .loading import load_recipe
 from .mlm import MLMRecipe
+from .reward import RewardRecipe
 from .sft import SFTRecipe
 from .speech import SpeechRecipe
 from .vlm import VLMRecipe
@@ -19,6 +20,7 @@ __all__ = [
     "GRPORecipe",
     "MLMRecipe",
     "Recipe",
+    "RewardRecipe",
     "SFTRecipe",
     "SpeechRecipe",
     "VLMRecipe",

@@ -32,8 +32,8 @@ class GenerationSettings(EvaluateSettings):
     metrics: NamesOrCode = Field(
         default_factory=lambda: ["exact_match"],
         description="Metrics of generated answers: exact_match, macro_f1, valid_json, json_match, tool_call_match, "
-        "chrf, math_match, judge, or your own as module:function. The loss is always scored. With an empty "
-        "list, only a few sample answers are generated.",
+        "chrf, math_match, judge, reward-model:NAME, or your own as module:function. The loss is always scored. With "
+        "an empty list, only a few sample answers are generated.",
     )
     max_new_tokens: int | None = Field(
         None, ge=1, description="The longest answer to generate. Default: somewhat over the references' length."

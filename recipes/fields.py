@@ -12,6 +12,8 @@ from typing import Annotated, Any, get_args, get_origin
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, model_validator
 
+from .reward_models import NamedRewardModel
+
 _HUB_ID = re.compile(r"[\w][\w.-]*(/[\w][\w.-]*)?([@:][\w.@:/-]+)?")
 # `Path` turns s3://bucket into s3:/bucket, and fsspec chains protocols with ::. One letter is a drive.
 _URL = re.compile(r"\s*[A-Za-z][\w+.-]+(::[\w+.-]+)*:[/\\]")
@@ -78,6 +80,8 @@ def is_task(location: str) -> bool:
 
 
 def _code(value: str, folder: Path) -> str:
+    if named := NamedRewardModel.in_text(value):
+        return str(named._replace(location=_path(named.location, folder)) if named.is_path else named)
     module, _, name = value.rpartition(":")
     if not module or is_url(value):
         return value
@@ -107,7 +111,11 @@ def _as_list(value: Any) -> Any:
 
 
 def _local(value: Any) -> Any:
-    if isinstance(value := _as_text(value), str) and is_url(value):
+    if isinstance(value := _as_text(value), str) and (named := NamedRewardModel.in_text(value)):
+        if not named.name:
+            raise ValueError("this names no run. Write reward-model:NAME, with the name of the reward model's recipe")
+        return str(named._replace(location=_local_or_store(named.location)))
+    if isinstance(value, str) and is_url(value):
         raise ValueError(
             "this is a URL, and only a local path will do. Name a path on this machine or on a mounted volume"
         )

@@ -21,8 +21,8 @@ class GRPOSettings(Settings):
     rewards: NamesOrCode = Field(
         default_factory=lambda: ["exact_match"],
         min_length=1,
-        description="What scores an answer: built-in metrics, judge, or your own as module:function. A function may "
-        "have a metric's signature or TRL's.",
+        description="What scores an answer: built-in metrics, judge, reward-model:NAME, or your own as "
+        "module:function. A function may have a metric's signature or TRL's.",
     )
     reward_weights: list[float] = Field(
         default_factory=list, description="A weight for each of `rewards`, in their order. Default: 1 each."
@@ -51,7 +51,7 @@ class GRPOSettings(Settings):
     def _known_rewards(cls, rewards: list[str]) -> list[str]:
         for name in rewards:
             if ":" not in name and name not in _BUILT_IN_REWARDS:
-                choices = ", ".join((*_BUILT_IN_REWARDS, "module:function for your own"))
+                choices = ", ".join((*_BUILT_IN_REWARDS, "reward-model:NAME", "module:function for your own"))
                 raise ValueError(
                     f'there is no reward "{name}".{nearest(name, _BUILT_IN_REWARDS)} Choose from {choices}'
                 )

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import UserError
+from .reward_models import NamedRewardModel
 
 
 def import_object(reference: str, key: str) -> Any:
@@ -38,7 +39,9 @@ def import_object(reference: str, key: str) -> Any:
 
 
 def code_identity(reference: str) -> str:
-    """What a cache key holds for a reference: the content of a file, wherever it lies; else the name."""
+    """What a cache key holds for a reference: the content of a file or a model, wherever it lies; else the name."""
+    if (named := NamedRewardModel.in_text(reference)) and named.weights:
+        return f"{named.weights}:{named.name}"
     location, _, name = reference.rpartition(":")
     if location.endswith(".py") and Path(location).is_file():
         return f"{hashlib.sha256(Path(location).read_bytes()).hexdigest()}:{name}"
@@ -47,6 +50,8 @@ def code_identity(reference: str) -> str:
 
 def deep_code_identity(reference: str) -> str:
     """For code that decides the weights: also the modules beside it that it imports, and a module on PYTHONPATH."""
+    if NamedRewardModel.in_text(reference):
+        return code_identity(reference)
     location, _, name = reference.rpartition(":")
     if not location or not (file := _source_of(location)):
         return reference

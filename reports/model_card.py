@@ -9,6 +9,8 @@ import yaml
 
 from ..integrations.hub import public_name
 from ..recipes.methods import recipe_class
+from ..recipes.reward import SCORES_TEXT
+from ..recipes.reward_models import NamedRewardModel
 from ..store.records import ModelSource, RunResult
 from .findings import Findings
 from .markdown import render_markdown
@@ -114,10 +116,12 @@ def _loading_code(summary: RunSummary, adapter: bool, repo_id: str) -> str:
             f"# Trained and scored on {settings.quantization} weights. Unquantised, answers may differ a little."
         )
     options = revision + trust + "".join(f", {key}={value!r}" for key, value in _public(settings.config).items())
+    scores_text = summary.recipe.info.task == SCORES_TEXT
+    options += ", num_labels=1, pad_token_id=tokenizer.pad_token_id" if scores_text else ""
     lines.append(f"base = {model_class}.from_pretrained({json.dumps(_name(base, settings.name))}{options})")
     if departs:
         lines.append(f"base.generation_config = GenerationConfig.from_pretrained({repo})")
-    if departs or settings.tokenizer.special_tokens or settings.tokenizer.name:
+    if departs or scores_text or settings.tokenizer.special_tokens or settings.tokenizer.name:
         tokenizer = "tokenizer" if variable == "tokenizer" else f"{variable}.tokenizer"
         lines.append(f"base.resize_token_embeddings(max(len({tokenizer}), base.get_input_embeddings().num_embeddings))")
     return "\n".join([*lines, f"model = PeftModel.from_pretrained(base, {repo})", ""])
@@ -138,6 +142,8 @@ def _public(value: Any, key: str = "") -> Any:
         return [_public(item, key) for item in value]
     if not isinstance(value, str):
         return value
+    if key not in _FREE_TEXT and (named := NamedRewardModel.in_text(value)):
+        return str(named._replace(location=_public(named.location)))
     if key not in _FREE_TEXT:
         # A whole value may hold spaces, at which the search within a text would stop.
         value = _url_name(value) if _URL.match(value) else public_name(value)

@@ -11,7 +11,7 @@ from ..errors import TransientError
 from ..evaluation.grading import for_judge, needs_own_process, with_grades
 from ..evaluation.metrics import JUDGE
 from ..evaluation.side_by_side import differences, leading_metric, rows_result, tokenizer_warnings
-from ..launch.commands import plain_command
+from ..launch.commands import metrics_command
 from ..models.references import LocalModel
 from ..recipes import Recipe
 from ..reports.comparison import ScoredRows, comparison_markdown, render_comparison
@@ -69,7 +69,8 @@ def compare_models(recipe: Recipe, entrants: Sequence[Entrant], parts: Sequence[
 def _scored(recipe: Recipe, entrants: Sequence[Entrant], parts: Sequence[Part]) -> list[ScoredRows]:
     job = ComparisonMetricsJob(recipe=recipe, entrants=list(entrants), parts=list(parts))
     if any(needs_own_process(recipe, part.metrics) for part in parts):
-        run_jobs([job], plain_command(recipe), entrants[0].cache(recipe).log)
+        with metrics_command(recipe) as command:
+            run_jobs([job], command, entrants[0].cache(recipe).log)
     else:
         score_answers(job)
     scores = [{entrant.name: _stored(recipe, entrant, part) for entrant in entrants} for part in parts]

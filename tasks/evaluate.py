@@ -6,7 +6,7 @@ from ..evaluation.grading import for_judge, needs_own_process, with_grades
 from ..evaluation.metrics import JUDGE, set_metrics
 from ..evaluation.plan import RowsPlan, ScoringPlan
 from ..evaluation.scoring import Answers
-from ..launch.commands import plain_command, scoring_command
+from ..launch.commands import metrics_command, scoring_command
 from ..recipes import Recipe
 from ..store.files import value_hash
 from ..store.identity import (
@@ -103,7 +103,8 @@ def evaluate(
     if missing := job.without_metrics():
         if any(needs_own_process(recipe, part.metrics) for part, _ in missing):
             metrics_job = MetricsJob(recipe=recipe, run=run, start=start, data=data, plan=plan, sets=sets)
-            run_jobs([metrics_job], plain_command(recipe), run.log)
+            with metrics_command(recipe) as command:
+                run_jobs([metrics_job], command, run.log)
         else:
             score_answers(job)
     judged = _judge(job, again=bool(missing))

@@ -1,8 +1,10 @@
 """Converts the trained model to the file that the recipe asks for, and checks that file."""
 
 import logging
+from contextlib import nullcontext
+from functools import partial
 
-from ..launch.commands import plain_command
+from ..launch.commands import metrics_command, plain_command
 from ..launch.gguf_export import Conversion, export_gguf
 from ..recipes import Recipe
 from ..store.exports import GGUFExport, GGUFFolder, checked_gguf
@@ -11,6 +13,7 @@ from ..store.prepared import PreparedData
 from ..store.prompt_defaults import prompt_defaults
 from ..store.records import Evaluation, StartingModel
 from ..store.runs import Run
+from ..worker.jobs import ExportMetricsJob, Job
 from .judge import apply_judge
 from .runtime.jobs import run_jobs
 from .runtime.task import cached, pipeline_task
@@ -34,7 +37,7 @@ def export(recipe: Recipe, run: Run, start: StartingModel, data: PreparedData, e
         model=run.model,
         quantize=quantize,
         log=run.export_log,
-        run_job=lambda job: run_jobs([job], plain_command(recipe), run.export_log),
+        run_job=partial(_run_job, recipe, run),
         defaults=defaults,
         data=data if data.summary.rows.test else None,
         scores=run.scores(evaluation.after),
@@ -49,3 +52,9 @@ def export(recipe: Recipe, run: Run, start: StartingModel, data: PreparedData, e
         return stored
     result.save_in(run.folder)
     return result
+
+
+def _run_job(recipe: Recipe, run: Run, job: Job) -> None:
+    applies_metrics = isinstance(job, ExportMetricsJob)
+    with metrics_command(recipe) if applies_metrics else nullcontext(plain_command(recipe)) as command:
+        run_jobs([job], command, run.export_log)

@@ -29,6 +29,12 @@ class Unread:
     def mean(self) -> "Unread":
         return Unread(self.values.mean()) if self.values.ndim else self
 
+    def min(self) -> "Unread":
+        return Unread(self.values.min())
+
+    def max(self) -> "Unread":
+        return Unread(self.values.max())
+
     def item(self) -> "Unread":
         return self
 

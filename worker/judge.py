@@ -11,7 +11,7 @@ _QUESTIONS_AT_ONCE = 32  # a kill loses no more
 
 def run(job: JudgeJob, channel: Channel) -> None:
     state = join_processes()
-    judge = LocalJudge(job.model, scoring_tokens(job.recipe))
+    judge = LocalJudge(job.model, scoring_tokens(job.recipe), job.recipe.compute.share_prefixes is not False)
     mine = job.questions[state.process_index :: state.num_processes]
     for first in range(0, len(mine), _QUESTIONS_AT_ONCE):
         channel.progress(Progress(label="Judging answers", done=first, total=len(mine)))

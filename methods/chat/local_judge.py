@@ -15,7 +15,8 @@ _GRADE_TOKENS = 8  # enough to tell "4 out of 5" from "4 out of 10"
 
 
 class LocalJudge:
-    def __init__(self, model: LocalModel, budget: int) -> None:
+    def __init__(self, model: LocalModel, budget: int, share_prefixes: bool = True) -> None:
+        self._shares = share_prefixes
         self._model, self._tokenizer = local_model(model)
         self._template, self._budget = ChatTemplate(self._tokenizer), budget
         speed_up_layers(self._model)
@@ -32,5 +33,5 @@ class LocalJudge:
                 f"evaluate.judge.model takes {tokenizer.model_max_length:,} tokens, and a row with its answer and the "
                 f"rubric has {longest:,}. Choose a judge with a longer context. The work so far is kept."
             )
-        answers = generate(self._model, tokenizer, prompts, _GRADE_TOKENS, self._budget)
+        answers = generate(self._model, tokenizer, prompts, _GRADE_TOKENS, self._budget, self._shares)
         return enumerate(one.reply_opening + answer.text for one, answer in zip(questions, answers, strict=True))

@@ -38,7 +38,8 @@ def predict_text(recipe: Any, model: Any, tokenizer: Any, request: Request) -> l
         if len(prompts[-1]) >= tokenizer.model_max_length:
             raise BadRow("prompt too long", f"the prompt has {len(prompts[-1]):,} tokens, more than the model takes")
     log_once(warnings)
-    answers = generate(model, tokenizer, prompts, request.max_new_tokens or DEFAULT_NEW_TOKENS, _BUDGET)
+    limit, shares = request.max_new_tokens or DEFAULT_NEW_TOKENS, recipe.compute.share_prefixes is not False
+    answers = generate(model, tokenizer, prompts, limit, _BUDGET, shares)
     texts = [template.without_closing(answer.text) if template else answer.text for answer in answers]
     return [Prediction(text, {"stopped": answer.stopped}) for text, answer in zip(texts, answers, strict=True)]
 

@@ -2,16 +2,16 @@
 
 from collections.abc import Sequence
 from importlib.util import find_spec
+from itertools import compress
 from typing import Any, cast
 
 from ...data.chat.messages import Message
 from ...errors import UserError
-from ...evaluation.answers import answered_row
+from ...evaluation.answers import Answered, answered_row
 from ...evaluation.built_in import LIBRARIES
 from ...evaluation.metrics import JUDGE, Metric, load_metrics
 from ...models.memory import scoring_tokens
 from ...recipes import DistillRecipe
-from ...store.records import RowScore
 from ...store.samples import SampleRow
 from ..grpo.judging import Judge
 
@@ -42,14 +42,14 @@ def passes_filter(recipe: DistillRecipe, answers: Sequence[tuple[Message, dict[s
         return [score.values[JUDGE] >= floor for score, _ in scored]
     if metric is None:
         return [True] * len(answers)
-    values = (_value(metric, score, content) for score, content in scored)
+    values = _values(metric, scored)
     return [value is None or (value <= floor if metric.lower_is_better else value >= floor) for value in values]
 
 
-def _value(metric: Metric, score: RowScore, content: dict[str, Any]) -> float | None:
-    if metric.needs_reference and "messages" not in content:
-        return None
+def _values(metric: Metric, answers: Sequence[Answered]) -> list[float | None]:
+    applies = [not metric.needs_reference or "messages" in content for _, content in answers]
     try:
-        return metric.score(*metric.arguments(score, content))
+        found = iter(metric.scores(list(compress(answers, applies))))
+        return [next(found) if is_scored else None for is_scored in applies]
     except UserError as error:
         raise UserError(str(error).replace("evaluate.metrics", "distill.filter", 1)) from None

@@ -8,9 +8,10 @@ from ...data.chat.messages import text_of
 from ...data.chat.tokens import token_ids
 from ...evaluation.answers import question_of
 from ...evaluation.metrics import JUDGE
-from ...evaluation.rewards import Rewards
+from ...evaluation.rewards import Rewards, reward_name
 from ...recipes import GRPORecipe
 from ...recipes.grpo import REWARD
+from ...recipes.reward_models import NamedRewardModel
 from ...reports.wording import number
 from ...store.prepared import PreparedData
 from .. import Trial
@@ -25,12 +26,15 @@ _ADVICE = "It was tried on references, empty answers and junk, since a model may
 
 
 def try_rewards(recipe: GRPORecipe, data: PreparedData, tokenizer: Any) -> Trial:
-    """The judge is left out, since it may need a GPU or cost money."""
-    check_extra(recipe)
-    rewards, rows = Rewards(recipe, _ADVICE), data.split("train")
-    rewards.check_rows(rows)
-    if list(rewards.weights) == [JUDGE]:
-        return Trial()
+    """The judge and reward models are left out, since they may need a GPU or cost money."""
+    idle, rows = check_extra(recipe), data.split("train")
+    Rewards(recipe).check_rows(rows)
+    all_rewards = recipe.grpo.weights
+    tried = {name: weight for name, weight in all_rewards.items() if not _is_a_model(name)}
+    if not tried:
+        return Trial(warnings=idle)
+    settings = recipe.grpo.model_copy(update={"rewards": list(tried), "reward_weights": list(tried.values())})
+    rewards = Rewards(recipe.model_copy(update={"grpo": settings}), _ADVICE)
     records = rows.__getitems__(list(range(0, len(rows), len(rows) // _ROWS + 1)))
     # All kinds of answer are tried on the same rows.
     records = [record for record in records if record["reference"] is not None] or records
@@ -47,9 +51,14 @@ def try_rewards(recipe: GRPORecipe, data: PreparedData, tokenizer: Any) -> Trial
         if values := [score.values[REWARD] for score, _ in answers if REWARD in score.values]:
             means[kind] = fmean(values)
     text = ", ".join(f"{number(mean)} for {kind}" for kind, mean in means.items())
-    if JUDGE in rewards.weights:
-        return Trial({"rewards": means}, {"Rewards": f"{text}; without the judge"})
-    return Trial({"rewards": means}, {"Rewards": text or "none"}, _warnings(means, records[0]["reference"] is not None))
+    if left_out := ["the judge" if name == JUDGE else reward_name(name) for name in filter(_is_a_model, all_rewards)]:
+        return Trial({"rewards": means}, {"Rewards": f"{text}; without {' and '.join(left_out)}"}, idle)
+    warnings = idle + _warnings(means, records[0]["reference"] is not None)
+    return Trial({"rewards": means}, {"Rewards": text or "none"}, warnings)
+
+
+def _is_a_model(reward: str) -> bool:
+    return reward == JUDGE or bool(NamedRewardModel.in_text(reward))
 
 
 def _answers(record: dict[str, Any], tokenizer: Any, stop: int) -> dict[str, list[int]]:

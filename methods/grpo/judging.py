@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from functools import partial
 
-from ...evaluation.answers import full_prompt
+from ...evaluation.answers import Answered, full_prompt
 from ...evaluation.grading import for_judge
 from ...evaluation.heartbeat import beat
 from ...evaluation.judge import Ask, case_of, judge_rows
-from ...evaluation.rewards import Answered, add_grade
+from ...evaluation.rewards import add_grade
 from ...integrations.chat_endpoint import ChatClient
 from ...recipes import Recipe
 from ...store.records import Scores
@@ -29,7 +29,7 @@ class Judge:
             self._replies, self._advice = ReplyCache.of(recipe, endpoint.identity), judges.ENDPOINT_ADVICE
         else:
             model = judges.local_judge(recipe, self._settings, None, weights=True)
-            self._ask = LocalJudge(model, budget).ask
+            self._ask = LocalJudge(model, budget, recipe.compute.share_prefixes is not False).ask
             self._replies, self._advice = ReplyCache.of(recipe, model.identity), judges.LOCAL_ADVICE
 
     def add_to(self, answers: Sequence[Answered]) -> None:

@@ -4,6 +4,7 @@ Every private name of GRPOTrainer that we rely on is used here.
 """
 
 import dataclasses
+import logging
 from typing import Any
 
 import torch
@@ -14,6 +15,8 @@ from ...errors import UserError
 from ...models.sharing.forward import IGNORED
 from ...patches import as_one_process
 from ...recipes import GRPORecipe
+
+logger = logging.getLogger(__name__)
 
 # These are a mean over a step's tokens. The others are a mean over its answers.
 MEANS_OVER_TOKENS = ("dapo", "bnpo", "cispo", "vespo")
@@ -27,7 +30,8 @@ _LOGGED = ("kl", "aux_loss")
 
 def loss_arguments(recipe: GRPORecipe) -> dict[str, Any]:
     """For GRPOConfig."""
-    check_extra(recipe)
+    for warning in check_extra(recipe):
+        logger.warning("%s", warning)
     settings = recipe.grpo
     return {
         "per_device_train_batch_size": recipe.train.batch_size * settings.num_generations,
@@ -40,7 +44,8 @@ def loss_arguments(recipe: GRPORecipe) -> dict[str, Any]:
     }
 
 
-def check_extra(recipe: GRPORecipe) -> None:
+def check_extra(recipe: GRPORecipe) -> list[str]:
+    """Returns a warning for each setting that is accepted and changes nothing."""
     general, trls = ({field.name for field in dataclasses.fields(kind)} for kind in (TrainingArguments, GRPOConfig))
     for key in recipe.train.extra:
         ours = "max_new_tokens" if key == "max_completion_length" else key
@@ -51,6 +56,18 @@ def check_extra(recipe: GRPORecipe) -> None:
                 f"train.extra.{key} is not supported: Tuneyard samples the answers itself, and takes one step on them. "
                 "Remove it."
             )
+    return [
+        f"train.extra.{key} has no effect: Tuneyard takes one step on each sample, so no ratio is clipped. Remove it."
+        for key in _idle_bounds(recipe)
+    ]
+
+
+def _idle_bounds(recipe: GRPORecipe) -> list[str]:
+    """Every ratio is 1, so only an upper bound below 1 acts. For cispo, that bound is epsilon_high."""
+    extra = recipe.train.extra
+    bound = {"cispo": "epsilon_high", "sapo": "", "vespo": ""}.get(recipe.grpo.loss_type, "delta")
+    acts = isinstance(value := extra.get(bound), int | float) and value < 1
+    return [key for key in ("epsilon", "epsilon_high", "delta") if key in extra and not (acts and key == bound)]
 
 
 class GRPOLoss(GRPOTrainer):

@@ -9,12 +9,16 @@ from ...data.columns import Columns
 from ...errors import BadRow
 from ...models.adapters import train_on_text
 from ...models.causal_lm import load_causal_lm
+from ...models.footprint import FrozenModel
 from ...models.memory import scoring_tokens
 from ...recipes import GRPORecipe
+from ...recipes.reward_models import NamedRewardModel
+from ...store.records import StartingModel
 from .. import Method, Prediction, Request
 from ..chat.prediction import predict_text
 from ..chat.prompts import asked_messages
 from ..chat.scores import warn_of_endless_answers
+from ..reward.scorer import without_weights
 from .checks import try_rewards
 from .rollouts import Policy, Rollout
 from .scores import score
@@ -42,6 +46,10 @@ def predict(recipe: GRPORecipe, model: Any, tokenizer: Any, request: Request) ->
     ]
 
 
+def reward_models(recipe: GRPORecipe, start: StartingModel, tokenizer: Any) -> list[FrozenModel]:
+    return [without_weights(named) for named in map(NamedRewardModel.in_text, recipe.grpo.rewards) if named]
+
+
 METHOD = Method(
     load_model=load_causal_lm,
     make_trainable=train_on_text,
@@ -50,5 +58,6 @@ METHOD = Method(
     predict=predict,
     shares_prefixes=True,
     warnings=warn_of_endless_answers,
+    frozen_models=reward_models,
     try_settings=try_rewards,
 )

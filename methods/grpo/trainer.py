@@ -63,6 +63,7 @@ class SharedGRPOTrainer(StepTrainer, GRPOLoss):
         self.settings, self.rewards = recipe.grpo, Rewards(recipe)
         self.rewards.check_rows(setup.train_rows)
         # Before TRL seeds each rank, since loading a model seeds them all alike.
+        self.rewards.load_models()
         self.judge = Judge(recipe, budget) if JUDGE in self.rewards.weights else None
         options = trainer_options(setup, GRPOConfig, **loss_arguments(recipe))
         try:

@@ -15,7 +15,6 @@ from ...models.lockstep import lockstep
 from ...recipes import VLMRecipe
 from ...recipes.vlm import can_render_svg
 from ...store.records import RowScore
-from ...store.samples import SampleRow
 from ..chat.scores import add_answer, answer_limit, parse_answer
 from .answers import generate_answers
 from .batches import NO_SHARING, Batcher
@@ -57,9 +56,7 @@ def add_answers(
     """For validation: generate the last answer of each row's content, and add it and its metrics to the row's score."""
     with lockstep(model):
         _generate(recipe, model, batcher, rows, budget, limit, lambda done, total: None)
-    metrics = answer_metrics(recipe, recipe.evaluate.metrics)
-    for content, row_score in rows:
-        add_metrics(row_score, metrics, SampleRow(content))
+    add_metrics([(row_score, content) for content, row_score in rows], answer_metrics(recipe, recipe.evaluate.metrics))
 
 
 def _generate(

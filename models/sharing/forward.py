@@ -39,6 +39,9 @@ _FEED_FORWARD_LAYERS = ("mlp", "moe")
 _PROBE_TOKENS = 12
 _TAKES_NO_TREE = "a probe found layers of the model that do not take a tree of tokens"
 
+# (model, inputs) -> what the probe compares with sharing and without, as (rows, labels, ...)
+Probed = Callable[[Any, dict[str, Any]], Tensor]
+
 
 @dataclass
 class Sharing:
@@ -69,9 +72,16 @@ class Sharing:
 
 
 def share_prefixes(
-    model: Any, setting: bool | Literal["auto"] = "auto", obstacle: str | None = None, temperature: float = 1.0
+    model: Any,
+    setting: bool | Literal["auto"] = "auto",
+    obstacle: str | None = None,
+    temperature: float = 1.0,
+    probed: Probed = lambda model, inputs: model(**inputs).log_probs,
 ) -> Sharing:
-    """Wrap the forward of a model that has TRL's fused head. The head runs on labels only, with sharing or without."""
+    """Wrap the forward of a model that has TRL's fused head. The head runs on labels only, with sharing or without.
+
+    A model with another head is always called with HEAD, and needs a `probed` of its own.
+    """
     model = without_adapter(model)
     config = model.config.get_text_config()
     sharing = Sharing(
@@ -87,7 +97,7 @@ def share_prefixes(
         for module in model.modules():
             if getattr(module, "attn_temperature_tuning", False):
                 module.register_forward_pre_hook(_no_tuning_in_a_tree, with_kwargs=True)
-        sharing.obstacle = _probe(model, sharing)
+        sharing.obstacle = _probe(model, sharing, probed)
         if sharing.obstacle:
             set_attention(config, attention)
         sharing.computed_tokens = 0
@@ -131,7 +141,7 @@ def _stateful_types(config: Any) -> set[str]:
     return set(_layer_types(config)) & set(stateful.STATEFUL_LAYERS)
 
 
-def _probe(model: Any, sharing: Sharing) -> str | None:
+def _probe(model: Any, sharing: Sharing, probed: Probed) -> str | None:
     """Compare both paths on a small trie, and find out whether the model tells attention about its window."""
     config, layers = sharing.config, _layer_types(sharing.config)
     window = getattr(config, "sliding_window", None) if not layers or "sliding_attention" in layers else None
@@ -152,7 +162,7 @@ def _probe(model: Any, sharing: Sharing) -> str | None:
         layout = sharing.lay_out(batch)
         inputs: dict[str, Any] = {name: ids.to(model.device) for name, ids in batch.items()}
         inputs |= {LAYOUT: layout, "fused_lm_head": True} | ({"output_router_logits": True} if balances else {})
-        return layout, model(**inputs).log_probs[:, -_PROBE_TOKENS:]
+        return layout, probed(model, inputs)[:, -_PROBE_TOKENS:]
 
     was_training = model.training
     model.eval()

@@ -8,7 +8,7 @@ from accelerate.commands.launch import _validate_launch_command, launch_command_
 from accelerate.utils import prepare_multi_gpu_env
 
 from tuneyard.errors import UserError
-from tuneyard.launch.commands import scoring_command, training_command
+from tuneyard.launch.commands import metrics_command, scoring_command, training_command
 from tuneyard.models.sharding import shard_count
 
 
@@ -38,6 +38,13 @@ def test_each_visible_gpu_gets_a_process_and_too_many_are_refused(sft_recipe, mo
         assert (command.processes, gpus(command)) == (2, "2,0")
     with pytest.raises(UserError, match="there are 2 GPUs"), training_command(sft_recipe("compute.processes=3")):
         pass
+
+
+def test_metrics_take_one_free_gpu_if_one_of_them_is_a_reward_model(sft_recipe):
+    with training_command(sft_recipe("compute.processes=1")), metrics_command(sft_recipe()) as plain:
+        with metrics_command(sft_recipe("evaluate.metrics=reward-model:quality")) as leased:
+            assert (gpus(leased), leased.accelerate) == ("GPU-b", {})
+        assert "CUDA_VISIBLE_DEVICES" not in plain.env
 
 
 def test_runs_at_once_share_no_gpu_or_port_and_one_too_many_waits(sft_recipe):

@@ -41,6 +41,10 @@ class OwnLlama(transformers.LlamaForCausalLM):
     pass
 
 
+class OwnScorer(transformers.LlamaForSequenceClassification):
+    pass
+
+
 class OwnBert(transformers.BertForMaskedLM):
     pass
 
@@ -249,6 +253,7 @@ PROOFS = {
     "grpo.max_new_tokens": Case(weights, 2),
     "grpo.tools": f"{GRPO_TRAINING}::test_a_rollout_with_tools_is_trained_as_in_stock_trl_and_keeps_them_afterwards",
     "grpo.timeout": "methods/grpo/test_grpo_rewards.py::test_a_broken_reward_is_named",
+    "reward model.class": Case(model, f"{__name__}:OwnScorer"),
     "grpo model.class": Case(model, f"{__name__}:OwnLlama"),
     "grpo data.max_length": "methods/grpo/test_grpo_rows.py::"
     "test_the_model_is_asked_all_but_the_last_answer_and_a_prompt_without_room_is_dropped",
@@ -375,6 +380,7 @@ def folder(tmp_path_factory):
         "vlm": tiny_vlm.picture_rows(root / "vlm", 12),
         "speech": [speech.prepared_row(root / "speech", number, frames=10) for number in range(12)],
     }
+    data["reward"] = data["dpo"]
     for method, own in ((method, root / method) for method in RECIPES):
         values = {
             "method": method,

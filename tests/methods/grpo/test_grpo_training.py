@@ -234,6 +234,21 @@ def test_what_would_have_no_effect_is_refused_before_the_first_step(override, me
         prepare(grpo_recipe(override, rows=[{"prompt": "Hello"}, {"prompt": "Hi", "level": 1}], code=code)).trainer()
 
 
+@pytest.mark.parametrize(
+    ("loss", "extra", "idle"),
+    [("dapo", "epsilon", True), ("dapo", "delta", False), ("cispo", "epsilon_high", False)],
+)
+def test_a_clipping_bound_is_warned_of_exactly_where_it_changes_no_weight(loss, extra, idle, grpo_recipe, caplog):
+    trained = []
+    for overrides in ([], [f"train.extra.{extra}=0.5"]):
+        caplog.clear()
+        settings = f"grpo.loss_type={loss} train.max_steps=1 train.optim=sgd train.max_grad_norm=0".split()
+        prepared = prepare(grpo_recipe(*settings, *overrides))
+        prepared.train()
+        trained.append(prepared.weights())
+    assert (relative_error(*trained) == 0) == (f"train.extra.{extra} has no effect" in caplog.text) == idle
+
+
 def test_trls_loss_asks_no_other_rank(grpo_recipe, monkeypatch):
     trainer = prepare(grpo_recipe()).trainer()
     trainer.current_gradient_accumulation_steps = 1
