@@ -47,6 +47,13 @@ deployments:
       - tuneyard.deployments.steps.read_recipe: {id: file, file: examples/dpo/replies.yaml}
 
   - <<: *recipe
+    name: helpdesk
+    entrypoint: tuneyard.flows.kto_flow
+    tags: [tuneyard, kto, helpdesk]
+    build:
+      - tuneyard.deployments.steps.read_recipe: {id: file, file: examples/kto/helpdesk.yaml}
+
+  - <<: *recipe
     name: subjects
     entrypoint: tuneyard.flows.grpo_flow
     tags: [tuneyard, grpo, subjects]

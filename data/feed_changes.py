@@ -8,6 +8,7 @@ from ..store.feed import FeedChange, FeedDigest
 from ..store.records import Classes
 from .chat.classes import NO_TOOL
 from .feed import short_hash
+from .rows import THUMBS_DOWN
 
 # A class has moved when this many of its known prompts, and this share of them, have another answer.
 _MOVED_IN_A_CLASS, _MOVED_SHARE = 3, 1 / 3
@@ -128,9 +129,9 @@ def _flip_change(flips: set[tuple[int, int, int]], new: _Sample, old: _Sample) -
     if not flips:
         return None
     known = len(flips) + len(new.pairs & old.pairs)
-    reason = (
-        f"The feed swapped chosen and rejected in {len(flips):,} of {known:,} pairs that the release's feed had too."
-    )
+    are_votes = all(short_hash(THUMBS_DOWN) in pair[1:] for pair in flips)
+    change, rows = ("thumbs up and down on", "answers") if are_votes else ("chosen and rejected in", "pairs")
+    reason = f"The feed swapped {change} {len(flips):,} of {known:,} {rows} that the release's feed had too."
     holds = len(flips) >= max(_MOVED_IN_ALL, _CHANGED_SHARE * known)
     return FeedChange(kind="flipped pairs", reason=reason, rows=len(flips), holds=holds)
 

@@ -31,6 +31,10 @@ class Row:
     opening: str | None = None  # the group that it would have had, where `data.columns.group` names another
 
 
+# What a rated answer is paired with in its Exchange, so that a changed vote is a swapped pair.
+THUMBS_DOWN = "(thumbs down)"
+
+
 class Exchange(NamedTuple):
     """What a row asks and answers, by which it is known again in another night's feed or in a set."""
 

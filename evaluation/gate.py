@@ -132,6 +132,11 @@ def _why_unscored(metric: str, candidate: Scores, baseline: Scores) -> str | Non
         answered = any(row.answer is not None for row in scores.rows)
         if rows and (not scored or (answered and scored < FEWEST_GROUPS <= rows)):
             whose = "" if scores is candidate else " of the model it is compared with"
+            if metric == "preference_accuracy":  # every pair has it, so these are rated answers
+                return (
+                    f"A comparison takes {FEWEST_GROUPS} test rows with a thumbs up and {FEWEST_GROUPS} with a thumbs "
+                    f"down, and the rarer kind has {scored}: raise data.test_fraction, or add data.test."
+                )
             if not answered:
                 return f"No answer was generated, so there is no {metric}{whose}. Set gate.metric: loss."
             if metric in WHOLE_METRICS:

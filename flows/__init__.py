@@ -8,6 +8,7 @@ from .distill_flow import distill_flow
 from .dpo_flow import dpo_flow
 from .eval_flow import eval_flow
 from .grpo_flow import grpo_flow
+from .kto_flow import kto_flow
 from .mlm_flow import mlm_flow
 from .promote_flow import promote_flow
 from .retrain_flow import retrain_flow
@@ -28,6 +29,7 @@ __all__ = [
     "dpo_flow",
     "eval_flow",
     "grpo_flow",
+    "kto_flow",
     "mlm_flow",
     "promote_flow",
     "retrain_flow",

@@ -7,6 +7,7 @@ from .base import Recipe
 from .distill import DistillRecipe
 from .dpo import DPORecipe
 from .grpo import GRPORecipe
+from .kto import KTORecipe
 from .loading import load_recipe
 from .mlm import MLMRecipe
 from .reward import RewardRecipe
@@ -18,6 +19,7 @@ __all__ = [
     "DPORecipe",
     "DistillRecipe",
     "GRPORecipe",
+    "KTORecipe",
     "MLMRecipe",
     "Recipe",
     "RewardRecipe",

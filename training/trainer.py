@@ -29,6 +29,11 @@ from .setup import TrainingSetup
 _VALIDATION_ROWS_AT_ONCE = 256
 
 
+def validation_blocks(rows: int) -> list[range]:
+    """The validation rows that go to `step_items` together."""
+    return [range(rows)[first : first + _VALIDATION_ROWS_AT_ONCE] for first in range(0, rows, _VALIDATION_ROWS_AT_ONCE)]
+
+
 class StepTrainer(SavingTrainer):
     """Goes before a TRL trainer among a class's bases. A subclass says how rows become items and items a batch.
 
@@ -159,11 +164,11 @@ class StepTrainer(SavingTrainer):
             return super().compute_loss(model, inputs)
 
     def evaluate(self, *args: Any, **options: Any) -> dict[str, float]:
-        model, notes, rows, total = self.model_wrapped, Notes(), range(len(self.eval_dataset)), 0.0
+        model, notes, total = self.model_wrapped, Notes(), 0.0
         model.eval()
         if callable(getattr(self.optimizer, "eval", None)):
             self.optimizer.eval()
-        blocks = (rows[first : first + _VALIDATION_ROWS_AT_ONCE] for first in rows[::_VALIDATION_ROWS_AT_ONCE])
+        blocks = validation_blocks(len(self.eval_dataset))
         for batch in self._collated(map(self.eval_dataset.__getitems__, blocks), None):
             with torch.no_grad(), self.compute_loss_context_manager():
                 loss = self.compute_loss(model, self._prepare_inputs(self.finish_batch(batch.inputs)))

@@ -6,6 +6,7 @@ from ...errors import BadRow, UnusableRow
 from ..columns import Columns
 from ..notes import Keys, is_blank, plain_name, plain_names
 from .dialects.common import BAD_STEP
+from .thumbs import THUMBS, as_thumb
 
 _TRAINED = plain_names("weight loss loss_weight loss_scale loss_mask step_loss_mask train training trainable learn")
 _MASKED = plain_names("mask masked")
@@ -76,15 +77,29 @@ def refuse_rejected(columns: Columns, answer: str) -> None:
             raise UnusableRow(
                 "labelled as a bad answer",
                 f"{columns.label(name)} is {value}, so its answer is not one to imitate. "
-                "If the column means something else, rename it",
+                "To learn from such rows too, use method: kto. If the column means something else, rename it",
             )
         if verdict:
             columns.use(name)
         elif _truth(value, numbers=True) is False and columns.is_used("completion") and not columns.mapping:
             raise BadRow(
                 "unclear label",
-                f"{columns.label(name)} is 0, which may mark a bad answer. If it does, write true and false; "
-                "if it is a class, set data.columns: {completion: completion}",
+                f"{columns.label(name)} is 0, which may mark a bad answer. If it does, use method: kto, or write "
+                "true and false; if it is a class, set data.columns: {completion: completion}",
+            )
+    _warn_of_thumbs_down(columns, answer)
+
+
+def _warn_of_thumbs_down(columns: Columns, answer: str) -> None:
+    """These columns may also rate something else, such as the product in a review, so the row is kept."""
+    for name in THUMBS:
+        value = columns.get(name)
+        if value is None or columns.is_used(name) or as_thumb(value) is not False:
+            continue
+        if name != "label" or not (_is_class(columns, value, answer) or "completion" in columns.mapping):
+            columns.notes.warn(
+                f"Some answers have what looks like a thumbs down in {columns.label(name)}, and are learned like the "
+                "others. If they are bad answers, use method: kto."
             )
 
 

@@ -43,14 +43,16 @@ def _prompt_of(fields: dict[str, Any], request: Request, recipe: DPORecipe) -> d
     return {PLAIN_TEXT if is_plain_text(content) else "messages": content["prompt"]} | settings
 
 
-def warn_of_unlikely_chosen_answers(after: dict[str, float], before: dict[str, float]) -> list[str]:
+def warn_of_unlikely_chosen_answers(
+    after: dict[str, float], before: dict[str, float], method: str = "dpo"
+) -> list[str]:
     old, new = before.get("chosen_log_probability"), after.get("chosen_log_probability")
     if old is None or new is None or old - new <= max(_FALL_SHARE * -old, _FALL_NATS):
         return []
     return [
         f"The chosen answers became much less likely: their log-probability fell from {old:,.1f} to {new:,.1f}. "
-        "The model may now write neither answer, so read its samples. Lower train.learning_rate, raise dpo.beta, or "
-        "run SFT on the chosen answers first."
+        "The model may now write neither answer, so read its samples. Lower train.learning_rate, "
+        f"raise {method}.beta, or run SFT on the chosen answers first."
     ]
 
 

@@ -8,9 +8,10 @@ from ...data.chat import dialogues
 from ...data.chat.dialogues import CHOSEN, REJECTED
 from ...data.chat.exchanges import pair_exchange
 from ...data.chat.messages import Message, is_trained, read_messages
+from ...data.chat.thumbs import has_thumb
 from ...data.columns import Columns, is_empty
 from ...data.rows import Row, RowFormat
-from ...errors import BadRow, UnusableRow
+from ...errors import BadRow, OtherMethodRow, UnusableRow
 from ...recipes.chat import ChatDataSettings
 
 _SPEAKER = re.compile(r"(?:\A\s*|\n\n)(Human|Assistant): ?")
@@ -21,6 +22,8 @@ def read(columns: Columns, data: ChatDataSettings) -> list[Row]:
     standardize(columns)
     chosen, rejected = columns.find(*CHOSEN), columns.find(*REJECTED)
     if not chosen and not rejected:
+        if has_thumb(columns):
+            raise OtherMethodRow("unknown shape", "it has one answer with a thumbs up or down, and is no pair", "kto")
         raise BadRow(
             "unknown shape", f"its columns ({columns.listing}) are no preference pair. Name them, as in {_MAPPING}"
         )

@@ -11,9 +11,10 @@ from ...models.generation import generate, new_token_limit
 from ...recipes import DPORecipe
 from ...store.records import RowScore
 from ..chat.encoding import sequences_of
+from ..chat.reference import Pair, pair_likelihoods
 from ..chat.scores import add_answer, parse_answer
 from .encoding import is_plain_text, prompt_ids
-from .reference import Pair, named_reference, pair_likelihoods
+from .reference import named_reference
 
 ANSWERS_WITHOUT_METRICS = 32
 

@@ -1,5 +1,7 @@
 """Scores an SFT model on each test row: the loss of every answer, and what it generates for the last one."""
 
+from typing import Any
+
 from ...data.chat.template import ChatTemplate
 from ...data.chat.tokens import length_limit, limited_ids
 from ...evaluation.answers import prompt_text
@@ -15,11 +17,11 @@ from ..chat.scores import add_answer, answer_limit, parse_answer
 def score(scoring: Scoring[SFTRecipe]) -> list[RowScore]:
     sharing = prepare_for_scoring(scoring.model, scoring.recipe)
     scores = loss_scores(scoring, sharing, sequences_of, lambda done, total: scoring.progress(done, 3 * total))
-    _add_answers(scoring, scores, share_prefix=sharing.obstacle is None)
+    add_answers(scoring, scores, share_prefix=sharing.obstacle is None)
     return scores
 
 
-def _add_answers(scoring: Scoring[SFTRecipe], scores: list[RowScore], share_prefix: bool) -> None:
+def add_answers(scoring: Scoring[Any], scores: list[RowScore], share_prefix: bool) -> None:
     tokenizer = scoring.processor
     dialogues = [
         (row.content, score)

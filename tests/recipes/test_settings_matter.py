@@ -241,6 +241,13 @@ PROOFS = {
     "dpo.loss_type": Case(weights, "ipo"),
     "dpo.label_smoothing": Case(weights, 0.3),
     "dpo.reference": f"{DPO_TRAINING}::test_a_named_reference_and_label_smoothing_give_the_loss_of_the_paper",
+    "kto.beta": Case(weights, 2),
+    **dict.fromkeys(
+        ["kto.desirable_weight", "kto.undesirable_weight"],
+        "methods/kto/test_kto_training.py::test_losses_and_weights_equal_stock_trl",
+    ),
+    "kto model.class": Case(model, f"{__name__}:OwnLlama"),
+    "kto data.max_length": "methods/kto/test_kto_training.py::test_losses_and_weights_equal_stock_trl",
     **dict.fromkeys(
         [f"grpo.{key}" for key in ("temperature", "beta", "loss_type", "scale_rewards", "mask_truncated_completions")],
         f"{GRPO_TRAINING}::test_the_same_answers_end_at_the_weights_of_stock_trl",
@@ -374,6 +381,7 @@ def folder(tmp_path_factory):
     data = {
         "sft": colours,
         "dpo": [{"prompt": row["prompt"], "chosen": row["completion"], "rejected": "No."} for row in colours],
+        "kto": [row | {"label": at % 3 > 0} for at, row in enumerate(colours)],
         "grpo": colours,
         "distill": colours,
         "mlm": [{"text": row["prompt"]} for row in colours],
@@ -389,7 +397,7 @@ def folder(tmp_path_factory):
             "lora": {"enabled": True},
             "data": {"train": "rows.jsonl", "validation_fraction": 0.2 * (method == "sft"), "test_fraction": 0.3},
             "train": {"batch_size": 4, "max_steps": 2, "learning_rate": 0.01},
-            "evaluate": {"max_rows": 3} | ({"max_new_tokens": 3} if method in CHAT else {}),
+            "evaluate": {"max_rows": 3} | ({"max_new_tokens": 3} if method in (*CHAT, "kto") else {}),
         }
         values["data"] |= {"speech": {"codec": None, "codebook_size": 16}, "vlm": {"max_pixels": 96**2}}.get(method, {})
         if method == "distill":

@@ -15,7 +15,7 @@ from trl import DPOConfig, DPOTrainer
 from support.steps import prepare, relative_error, weights_in
 from support.tiny import CHATML, colour_rows, make_tokenizer, save_model
 from tuneyard.errors import Interrupted, UserError
-from tuneyard.methods.dpo import reference
+from tuneyard.methods.chat import reference
 from tuneyard.methods.dpo.method import METHOD
 from tuneyard.recipes.dpo import LossType
 

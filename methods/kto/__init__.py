@@ -1,0 +1,1 @@
+"""KTO, on single answers with a thumbs up or down."""
