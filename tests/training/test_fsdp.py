@@ -40,6 +40,7 @@ CASES = {
     "lora": ("sft", *ADAM, "compute.activation_checkpointing=true"),
     "dpo": ("dpo", FULL, *ADAM),
     "dpo with a reference": ("dpo", *ADAM, "dpo.reference=reference"),
+    "kto": ("kto", FULL, *SGD),
     "grpo": ("sft", FULL, *SGD, *GRPO),
     "distill": ("distill", FULL, *SGD),
     "qlora": ("sft", *ADAM, "model.quantization=4bit"),
@@ -52,7 +53,7 @@ CASES = {
     "speech": ("speech", FULL, *SGD),
 }
 RESUMED = ("full", "sgd", "lora", "dpo")
-SCORED = ("full", "grpo", "distill", "qlora", "dora", "dpo with a reference", "vlm")
+SCORED = ("full", "kto", "grpo", "distill", "qlora", "dora", "dpo with a reference", "vlm")
 
 
 def recipe_of(folder, kind, *overrides):
@@ -87,6 +88,9 @@ def recipe_of(folder, kind, *overrides):
     if kind == "distill":
         teacher = f"distill.teacher={save_model(folder / 'teacher', seed=1)}"
         overrides = ("method=distill", teacher, "distill.max_new_tokens=6", *overrides)
+    if kind == "kto":
+        rows = [row | {"label": at % 3 > 0} for at, row in enumerate(rows)]
+        overrides = ("method=kto", *overrides, "evaluate.max_rows=5")
     if kind == "dpo":
         rows = [{"prompt": row["prompt"], "chosen": row["completion"], "rejected": "Hello"} for row in rows]
         reference = f"dpo.reference={save_model(folder / 'reference', seed=1)}"
