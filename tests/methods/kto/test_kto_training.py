@@ -49,8 +49,10 @@ def test_losses_and_weights_equal_stock_trl(start, settings, weights, kto_recipe
     ours.train()
     assert 0 < ours.data.summary.truncated < 12
 
-    # TRL's KTO cannot shuffle, so it gets both epochs in the order of transformers' sampler.
+    # TRL's KTO shuffles once. It gets both epochs, placed so that they come out in the order of transformers' sampler.
     epochs = [torch.randperm(12, generator=torch.Generator().manual_seed(42 + epoch)).tolist() for epoch in (0, 1)]
+    shuffled = Dataset.from_dict({"place": range(24)}).shuffle(seed=42)["place"]
+    given = [at for _, at in sorted(zip(shuffled, epochs[0] + epochs[1], strict=True))]
     roles = {"prompt": "user", "completion": "assistant"}
     rows = [row | {key: [{"role": role, "content": row[key]}] for key, role in roles.items()} for row in votes(12)]
     lora = LoraConfig(r=16, lora_alpha=32, target_modules="all-linear", task_type="CAUSAL_LM")
@@ -60,7 +62,7 @@ def test_losses_and_weights_equal_stock_trl(start, settings, weights, kto_recipe
     stock = KTOTrainer(
         stock_model(base, adapter, is_trainable=True),
         args=KTOConfig(str(tmp_path / "stock"), report_to="none", logging_steps=1, **same, **plain),
-        train_dataset=Dataset.from_list([rows[at] for epoch in epochs for at in epoch]),
+        train_dataset=Dataset.from_list([rows[at] for at in given]),
         processing_class=tokenizer,
         peft_config=lora if start == "new adapter" else None,
     )
