@@ -2,7 +2,9 @@
 
 import os
 from argparse import Namespace
-from typing import TYPE_CHECKING
+from collections.abc import Iterator
+from itertools import accumulate
+from typing import TYPE_CHECKING, Any
 
 from rich.console import Console
 from rich.text import Text
@@ -19,7 +21,7 @@ from ..launch.topology import topology_of
 from ..methods import row_format
 from ..recipes import Recipe, load_recipe
 from ..recipes.secrets import sealed, step_env, warn_of_unset_variables
-from ..reports.wording import duration
+from ..reports.wording import duration, source_shares, truncation
 from ..store.cache import cache_folder
 from ..store.disk import naming_a_full_disk
 from ..store.locations import local_path
@@ -92,7 +94,7 @@ def command(arguments: Namespace) -> None:
     method = encoding(recipe.method)
     processor = method.load_processor(data.processor, recipe)
     encoder, trial = method.encoder(recipe, processor), load_method(recipe.method).try_settings(recipe, data, processor)
-    samples = [encoder.show(record) for record in data.first_records(arguments.show)]
+    samples = {title: encoder.show(record) for title, record in _sample_records(recipe, data, arguments.show)}
     changes = changes_since_current(recipe, data)
     warnings = [*data.summary.warnings, *(warning for one in sets.values() for warning in set_warnings(one, recipe))]
     warnings += [as_warning(change, recipe) for change in changes]
@@ -100,7 +102,7 @@ def command(arguments: Namespace) -> None:
     if arguments.json:
         more = {
             "warnings": warnings,
-            "samples": [sample.model_dump() for sample in samples],
+            "samples": [sample.model_dump() for sample in samples.values()],
             "sets": {
                 name: {"rows": one.summary.rows.test, "trained_rows": one.trained_rows} for name, one in sets.items()
             },
@@ -109,6 +111,16 @@ def command(arguments: Namespace) -> None:
         print_json(data.summary.model_dump() | plan.model_dump() | trial.fields | more, indent=2)
     else:
         _print(data, sets, plan, samples, trial.facts, warnings)
+
+
+def _sample_records(recipe: Recipe, data: PreparedData, count: int) -> Iterator[tuple[str, dict[str, Any]]]:
+    """The first rows, and one of each further source of a mixture, since each is read in its own way."""
+    for number, record in enumerate(data.first_records(count), 1):
+        yield f"Kept row {number}", record
+    sources = data.summary.sources if count and recipe.data.is_mixture else []
+    for start, source in zip(accumulate(source.rows for source in sources), sources[1:], strict=False):
+        if source.rows:
+            yield f"A training row of {source.name}", data.split("train")[start]
 
 
 def _hardware(recipe: Recipe, gpu: str | None) -> tuple["Hardware", bool, list[str]]:
@@ -147,14 +159,14 @@ def _print(
     data: PreparedData,
     sets: dict[str, PreparedSet],
     plan: "Forecast",
-    samples: list[RowText],
+    samples: dict[str, RowText],
     more_facts: dict[str, str],
     warnings: list[str],
 ) -> None:
     console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
-    for number, sample in enumerate(samples, 1):
+    for title, sample in samples.items():
         how = "; what carries loss is in [[double brackets]]" if sample.trained else ", as the model gets it"
-        console.print(f"Kept row {number}{how}:", style="bold")
+        console.print(printable(f"{title}{how}:"), style="bold")
         console.print(_marked(sample), end="\n\n")
     summary, rows = data.summary, data.summary.rows
     checkpointing = ", with activation checkpointing" if plan.activation_checkpointing else ""
@@ -162,7 +174,7 @@ def _print(
         "Rows": f"{summary.rows_kept:,} kept of {summary.rows_read:,}: {rows.train:,} training, "
         f"{rows.validation:,} validation, {rows.test:,} test",
         "Dropped": ", ".join(f"{count:,} ({reason})" for reason, count in summary.dropped.items()) or "none",
-        "Truncated": f"{summary.truncated:,}",
+        "Truncated": truncation(summary),
         "Lengths": ", ".join(f"{name} {length:,}" for name, length in summary.lengths.items()) + " tokens",
         "Tokens": f"{summary.tokens:,} an epoch, {summary.trained_tokens:,} with loss; "
         f"prefix sharing saves {plan.shared_fraction:.0%}",
@@ -184,7 +196,8 @@ def _print(
         )
     if data.listed_rows:
         facts["Listed in"] = str(data.files.dropped_rows)
-    for name, fact in (facts | more_facts).items():
+    sources = [("Source", f"{name}: {share}") for name, share in source_shares(summary).items()]
+    for name, fact in [*(facts | more_facts).items(), *sources]:
         console.print(Text.assemble((f"{name:<12}", "bold"), printable(fact)))
     for warning in warnings:
         console.print(f"Warning: {printable(warning)}", style="yellow")

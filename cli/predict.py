@@ -20,7 +20,7 @@ from ..data.files.source_row import SourceRow
 from ..data.files.sources import DataFile, find_files
 from ..data.notes import Notes, RowWarnings
 from ..data.row_log import describe
-from ..data.rows import RowFormat
+from ..data.rows import RowFormat, fitting_columns
 from ..errors import BadRow, TuneyardError, UserError
 from ..integrations.chat_endpoint import ChatClient, Endpoint
 from ..launch.gguf_chat import gguf_client
@@ -59,7 +59,8 @@ def command(arguments: Namespace) -> None:
     _check_answer(recipe, arguments)
     defaults = _defaults(model, recipe, arguments.system, arguments.tools)
     if isinstance(model, GGUFModel) and model.run:
-        recipe.data.columns = model.run.recipe().data.columns
+        own = model.run.recipe().data
+        recipe.data.columns, recipe.data.train = own.columns, own.train
     if isinstance(recipe.data, ChatDataSettings):
         recipe.data.system_prompt = defaults.system
     files = []
@@ -235,10 +236,9 @@ def _typed() -> Iterator[str]:
 
 
 def _answer_file(predict: Predict, request: Request, recipe: Recipe, file: DataFile) -> None:
-    rows_of = row_format(recipe.method)
-    rows = read_rows(
-        file, {name.lower() for name in (*rows_of.columns, *rows_of.aliases, *recipe.data.columns.values())}
-    )
+    rows_of, recipe = row_format(recipe.method), recipe.model_copy(deep=True)
+    recipe.data.columns = fitting_columns([file], rows_of, recipe.data)
+    rows = read_rows(file, rows_of.known_columns(recipe.data.columns))
     warnings = RowWarnings()
     warnings.add(file.warnings)
     while batch := list(islice(rows, _ROWS_AT_ONCE)):

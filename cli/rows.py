@@ -8,7 +8,7 @@ from pathlib import Path
 
 from ..data.files.downloads import shown_url
 from ..data.files.source_row import SourceRow
-from ..data.files.sources import find_files
+from ..data.inputs import training_files
 from ..data.notes import RowWarnings
 from ..data.row_log import RowLog, describe
 from ..data.rows import Row, parse_rows
@@ -17,7 +17,6 @@ from ..methods import row_format
 from ..recipes import Recipe, load_recipe
 from ..recipes.loading import RECIPE_ENDINGS, build_recipe
 from ..recipes.methods import recipe_class
-from ..store.cache import cache_folder
 from .terminal import log_plainly, print_json, printable
 
 _BAD_ROWS_SHOWN = 20  # for each reason
@@ -30,7 +29,7 @@ def command(arguments: Namespace) -> None:
         recipe = load_recipe(arguments.file, arguments.overrides)
     else:
         recipe = recipe_for_file(arguments.method, arguments.file, arguments.overrides)
-    files = find_files(recipe.data.train, "train", cache_folder(recipe))
+    files = training_files(recipe)
     warnings = RowWarnings()
     with Path(os.devnull).open("w", encoding="utf-8", errors="replace") as nowhere:
         row_log = RowLog(nowhere)

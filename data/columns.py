@@ -18,12 +18,12 @@ from .notes import Notes, is_blank
 _LONGEST_LITERAL = 200_000
 
 
-def check_mapping(mapping: Mapping[str, str], names: Sequence[str]) -> None:
+def check_mapping(mapping: Mapping[str, str], names: Sequence[str], key: str = "data.columns") -> None:
     known = [*names, "group"]
     for ours, theirs in mapping.items():
         if ours not in known:
             fix = f" Ours goes first: {theirs}: {ours}." if theirs in known else nearest(ours, known)
-            raise UserError(f'data.columns: "{ours}" is not one of our columns ({", ".join(known)}).{fix}')
+            raise UserError(f'{key}: "{ours}" is not one of our columns ({", ".join(known)}).{fix}')
 
 
 class Columns:

@@ -79,16 +79,20 @@ class Feed:
         named = Counter({self._labels[key]: rows for key, rows in found if key in self._labels})
         return self._classes.model_copy(update={"counts": dict(named.most_common())})
 
-    def digest(self, in_training_files: NDArray[np.bool_]) -> FeedDigest:
+    def rows(self, chosen: NDArray[np.bool_]) -> int:
+        return int(self._usable(chosen).sum())
+
+    def digest(self, in_training_files: NDArray[np.bool_], compared: NDArray[np.bool_]) -> FeedDigest:
+        """Only the answers of the `compared` rows are kept."""
         prompts, limit = self._entries["prompt"], 2**64 - 1
-        if len(distinct := np.unique(prompts)) > _MOST_ENTRIES:
+        if len(distinct := np.unique(prompts[compared])) > _MOST_ENTRIES:
             limit = int(distinct[_MOST_ENTRIES])
-        entries = _counted(self._entries[self._usable(prompts < limit)])
+        entries = _counted(self._entries[self._usable(compared & (prompts < limit))])
         if len(entries) > _MOST_ENTRIES:
             limit = int(entries["prompt"][_MOST_ENTRIES])
             entries = entries[entries["prompt"] < limit]
         return FeedDigest(
-            rows=int(self._usable(in_training_files).sum()),
+            rows=self.rows(in_training_files),
             classes=self.classes(in_training_files),
             limit=limit,
             texts={key: _shown(text) for key, text in self._answers.items()} | self._labels,

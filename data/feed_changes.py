@@ -35,16 +35,23 @@ def compare_feeds(today: FeedDigest, earlier: FeedDigest) -> list[FeedChange]:
         _flip_change(flips, new, old),
         labels if labels and (labels.holds or not (answers and answers.holds)) else answers,
         _vanished_classes(today, earlier, new, old) if same_classes else _lost_classes(earlier, new),
-        shrinking(today.rows, earlier.rows),
+        shrinking(today.rows, earlier.rows) or _shrunk_source(today, earlier),
     ]
     return sorted(filter(None, changes), key=lambda change: not change.holds)
 
 
-def shrinking(rows: int, earlier: int) -> FeedChange | None:
+def shrinking(rows: int, earlier: int, what: str = "The feed") -> FeedChange | None:
     if rows > _SHRUNK_TO * earlier or earlier - rows < _SHRUNK_BY_ROWS:
         return None
-    reason = f"The feed shrank from the release's {earlier:,} rows to {rows:,}."
+    reason = f"{what} shrank from the release's {earlier:,} rows to {rows:,}."
     return FeedChange(kind="shrunk", reason=reason, rows=earlier - rows, holds=True)
+
+
+def _shrunk_source(today: FeedDigest, earlier: FeedDigest) -> FeedChange | None:
+    """A large source that never changes would hide that a small one has dried up."""
+    both = (name for name in today.sources if name in earlier.sources)
+    changes = (shrinking(today.sources[name], earlier.sources[name], f"The source {name}") for name in both)
+    return next(filter(None, changes), None)
 
 
 class _Sample:

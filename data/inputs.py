@@ -1,6 +1,6 @@
 """Finds a recipe's data files, and names the prepared data by all that decides its content."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -17,14 +17,29 @@ from .files.sources import DataFile, find_files
 from .rows import Row, RowFormat, parse_rows
 
 # Raise this whenever the same files and settings would be prepared differently. It renames no run.
-_PREPARATION = 4
+_PREPARATION = 5
 
 Files = dict[str, list[DataFile]]
 
 
 def data_files(recipe: Recipe, hub_token: str | None = None) -> Files:
+    files = {"train": training_files(recipe, hub_token)}
+    return files | {split: files_at(recipe, getattr(recipe.data, split), split, hub_token) for split in SPLITS[1:]}
+
+
+def training_files(recipe: Recipe, hub_token: str | None = None) -> list[DataFile]:
+    """Each knows its source. Only in a mixture may two sources read one file, as each reads it in its own way."""
+    found: dict[object, DataFile] = {}
+    for number, source in enumerate(recipe.data.sources):
+        for file in files_at(recipe, [source.path], "train", hub_token):
+            key = (file.identity, number if recipe.data.is_mixture else None)
+            found.setdefault(key, file.model_copy(update={"source": number}))
+    return list(found.values())
+
+
+def files_at(recipe: Recipe, locations: Sequence[str], split: str, hub_token: str | None) -> list[DataFile]:
     cache, secrets = cache_folder(recipe), secret_values(recipe)
-    return {split: find_files(getattr(recipe.data, split), split, cache, hub_token, secrets) for split in SPLITS}
+    return find_files(locations, split, cache, hub_token, secrets, recipe.data.has_documents)
 
 
 def prepared_folder(recipe: Recipe, inputs: str) -> Path:
@@ -33,7 +48,8 @@ def prepared_folder(recipe: Recipe, inputs: str) -> Path:
 
 
 def prepared_name(recipe: Recipe, inputs: str) -> str:
-    return value_hash(_PREPARATION, inputs, sorted(set(recipe.evaluate.slices)))
+    names = recipe.data.source_names
+    return value_hash(_PREPARATION, inputs, sorted(set(recipe.evaluate.slices)), names if len(names) > 1 else None)
 
 
 def inputs_key(recipe: Recipe, start: StartingModel, files: Files, rows: RowFormat) -> str:
@@ -44,6 +60,7 @@ def inputs_key(recipe: Recipe, start: StartingModel, files: Files, rows: RowForm
         {split: [(file.content_hash, file.format) for file in files[split]] for split in SPLITS},
         list(linked_hashes(recipe, files, rows)),
         *tokenizer_identity(recipe, start),
+        *([[file.source for file in files["train"]]] if recipe.data.is_mixture else []),
     )
 
 

@@ -3,47 +3,43 @@
 import hashlib
 import json
 import multiprocessing
-import pickle
-from array import array
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import islice
 from pathlib import Path
-from typing import Any, NamedTuple, TextIO
+from typing import Any, TextIO
 
 import numpy as np
 import pyarrow as pa
-from numpy.typing import NDArray
 
 from ..errors import BadRow, UnusableRow, UserError
 from ..recipes import Recipe
+from ..reports.wording import percent
 from ..store.cache import remembered_hash
+from ..store.feed import FeedDigest
 from ..store.files import file_sizes, new_folder, remove_folder, value_hash
-from ..store.prepared import SPLITS, Hashes, PreparedData, PreparedFiles
+from ..store.prepared import SPLITS, PreparedData, PreparedFiles
 from ..store.prompt_defaults import shared_by
 from ..store.records import Classes, DataSummary, RowCounts
-from .chat.classes import find_classes
 from .cores import usable_cores
+from .epoch import EncodedRows, mix_epoch
 from .feed import Feed, FeedPart
 from .files.sources import DataFile
 from .inputs import prepared_folder
-from .notes import RowWarnings
 from .row_log import RowLog, describe
-from .rows import Encoder, RowFormat, parse_rows
-from .slices import SliceColumns, as_cell
-from .splits import LEFT_OUT, TEST, TRAIN, Splits, assign_splits, text_hash
+from .rows import Encoder, RowFormat
+from .splits import LEFT_OUT, TEST, TRAIN, text_hash
+from .staging import Stage, stage_rows
 
 # Given a way to go through the training rows and a folder to save the tokenizer in: the encoder, and warnings.
 OpenEncoder = Callable[[Callable[[], Iterator[dict[str, Any]]], Path], tuple[Encoder, list[str]]]
 
-_CHUNK_ROWS = 500
-_CHUNK_CHARACTERS = 4_000_000
 _ROWS_WORTH_FORKING = 4_000
 _MOST_ENCODER_WARNINGS = 50
-_CHUNKS_THAT_SHOW_CLASSES = 40
 _OUR_COLUMNS = {
     "index": pa.int64(),
     "group": pa.uint64(),
@@ -54,41 +50,6 @@ _OUR_COLUMNS = {
 }
 
 
-class _Staged(NamedTuple):
-    index: int  # type: ignore[assignment]
-    file: str
-    line: int
-    content: str
-    slices: str | None
-    opening: int
-
-
-@dataclass
-class Stage:
-    """The readable rows, spilled to disk in chunks, with a few bytes a row in memory."""
-
-    chunks: list[Path]
-    groups: Hashes
-    splits: Splits
-    given: Splits  # the recipe key that each row's file came under
-    unreadable: list[int]  # rows, by recipe key
-    row_format: RowFormat
-    slices: SliceColumns
-
-    def rows(self, chunk: Path) -> list[_Staged]:
-        return pickle.loads(chunk.read_bytes())
-
-    def contents(self, split: int = TRAIN) -> Iterator[dict[str, Any]]:
-        for chunk in self.chunks:
-            yield from (json.loads(row.content) for row in self.rows(chunk) if self.splits[row.index] == split)
-
-    def classes(self) -> Classes | None:
-        """What makes a row's class, by rows from all over the files. Its counts are those of that sample."""
-        chunks = self.chunks[:: len(self.chunks) // _CHUNKS_THAT_SHOW_CLASSES + 1]
-        rows = (row for chunk in chunks for row in self.rows(chunk) if self.given[row.index] == self.given[0])
-        return find_classes(json.loads(row.content) for row in rows)
-
-
 @dataclass
 class _EncodedChunk:
     tables: list[pa.Table] = field(default_factory=list)  # by split
@@ -97,9 +58,10 @@ class _EncodedChunk:
     digests: list[bytearray] = field(default_factory=lambda: [bytearray() for _ in SPLITS])  # one for each row
     test_slices: dict[str, None] = field(default_factory=dict)  # the columns in which a test row has a value
     feed: FeedPart = field(default_factory=FeedPart)
-    trained_tokens: int = 0
+    trained_tokens: list[int] = field(default_factory=list)  # of each training row
+    counts: Counter[str] = field(default_factory=Counter)  # what `Written` sums up
     warnings: dict[str, None] = field(default_factory=dict)
-    bad: list[int] = field(default_factory=lambda: [0] * len(SPLITS))  # by recipe key
+    bad: Counter[int] = field(default_factory=Counter)  # by origin
 
 
 def prepare(
@@ -116,43 +78,48 @@ def prepare(
         row_log = RowLog(listing)
         stage, warnings = stage_rows(recipe, files, row_format, row_log, out / "stage")
         rows_read = len(stage.groups) + row_log.dropped.total()
-        given, sampled = (_counts(keys) for keys in (stage.given, stage.given[stage.splits != LEFT_OUT]))
-        _stop_if_bad(recipe, row_log, stage.unreadable, given + stage.unreadable)
+        _stop_if_bad(recipe, row_log, stage, Counter())
         _stop_if_empty(recipe, row_log, rows_read, int((stage.splits == TRAIN).sum()))
         stage.slices.require_all()
         encoder, encoder_warnings = open_encoder(stage.contents, PreparedFiles(out).processor)
         written = write_splits(stage, encoder, row_log, out, progress)
-        linked = [linked_files(recipe, stage, row_format, split) for split in range(len(SPLITS))]
-        # Only the sample of data.max_rows is encoded, so it stands for the rest.
-        bad = np.round(written.bad * given / np.maximum(sampled, 1)) + stage.unreadable
-        bad_fraction = _stop_if_bad(recipe, row_log, bad, given + stage.unreadable)
+        bad_fraction = _stop_if_bad(recipe, row_log, stage, written.bad)
         _stop_if_empty(recipe, row_log, rows_read, written.rows.train)
-        prompt_defaults = shared_by(stage.contents())
+        epoch = mix_epoch(recipe, stage, written.epoch, PreparedFiles(out).table("train"))
+        stage.splits[epoch.unused] = LEFT_OUT
+        linked = [linked_files(recipe, stage, row_format, split) for split in range(len(SPLITS))]
+        prompt_defaults = shared_by(stage.contents(origin=recipe.data.main_source if recipe.data.is_mixture else None))
         remove_folder(out / "stage")
         listing.close()
 
         np.save(PreparedFiles(out).trained_groups, stage.groups[stage.splits < TEST])
         np.save(PreparedFiles(out).prompts, written.feed.prompts(stage.splits < TEST))
-        written.feed.digest(stage.given == TRAIN).save_in(out)
+        _feed_digest(stage, written.feed).save_in(out)
         encoder_warnings = [*encoder_warnings, *written.warnings]
-        left_out = int((stage.splits == LEFT_OUT).sum())
-        lengths = np.percentile(written.lengths, [0, 50, 95, 100], method="nearest")
+        left_out = int(((stage.splits == LEFT_OUT) & ~stage.duplicates).sum())
+        sample = "outside its source's sample" if recipe.data.is_mixture else "outside the data.max_rows sample"
+        lengths = np.percentile(np.repeat(written.epoch.tokens, epoch.times), [0, 50, 95, 100], method="nearest")
         summary = DataSummary(
             rows_read=rows_read,
-            rows_kept=sum(written.rows.model_dump().values()),
-            rows=written.rows,
-            dropped=dict(row_log.dropped) | ({"outside the data.max_rows sample": left_out} if left_out else {}),
+            rows_kept=written.kept - len(epoch.unused),
+            rows=written.rows.model_copy(update={"train": int(epoch.times.sum())}),
+            dropped=dict(row_log.dropped) | ({sample: left_out} if left_out else {}),
             truncated=row_log.truncated,
-            tokens=sum(written.lengths),
-            trained_tokens=written.trained_tokens,
+            truncated_fraction=written.truncated_fraction,
+            tokens=sum(source.tokens for source in epoch.sources),
+            trained_tokens=sum(source.trained_tokens for source in epoch.sources),
             lengths=dict(zip(("min", "median", "p95", "max"), map(int, lengths), strict=True)),
             files={file.name: file.content_hash for split in SPLITS for file in files[split]},
-            warnings=[*warnings, *encoder_warnings, *row_log.warnings(), *_empty_splits(recipe, written)],
+            sources=epoch.sources if len(epoch.sources) > 1 else [],
+            warnings=[
+                *(*warnings, *encoder_warnings, *row_log.warnings(), *_lost_text(recipe, files["train"], written)),
+                *(*epoch.warnings, *_empty_splits(recipe, written)),
+            ],
         )
         prepared = PreparedData(
             folder=Path(),
             inputs_key=inputs_key,
-            training_key=value_hash(written.digests[:TEST], linked[:TEST]),
+            training_key=value_hash(written.digests[:TEST], linked[:TEST], *filter(None, [epoch.key])),
             training_files=[file.content_hash for split in SPLITS[:TEST] for file in files[split] if not any(linked)],
             prompt_defaults=prompt_defaults,
             test_key=value_hash(written.test_key, linked[TEST]),
@@ -172,50 +139,6 @@ def open_listing(folder: Path) -> TextIO:
     return PreparedFiles(folder).dropped_rows.open("w", encoding="utf-8", errors="backslashreplace", newline="")
 
 
-def stage_rows(
-    recipe: Recipe, files: Mapping[str, Sequence[DataFile]], row_format: RowFormat, row_log: RowLog, folder: Path
-) -> tuple[Stage, list[str]]:
-    folder.mkdir()
-    chunks: list[Path] = []
-    pending: list[_Staged] = []
-    groups, given, characters = array("Q"), array("B"), 0
-    warnings, slices = RowWarnings(), SliceColumns(recipe.evaluate.slices)
-    unreadable = [0] * len(SPLITS)
-
-    def spill() -> None:
-        chunks.append(folder / str(len(chunks)))
-        chunks[-1].write_bytes(pickle.dumps(pending))
-        pending.clear()
-
-    for split, name in enumerate(SPLITS):
-        for source, row in parse_rows(files.get(name, ()), row_format, recipe.data, warnings, slices.names):
-            if isinstance(row, BadRow):
-                row_log.drop(source.file, source.line, row)
-                unreadable[split] += not isinstance(row, UnusableRow)
-                continue
-            values = None
-            if slices.names:
-                slices.note(source.fields, row.slices or {})
-                values = as_cell(row.slices or {})
-            group, content = text_hash(row.group), json.dumps(row.content, default=str)
-            opening = group if row.opening is None else text_hash(row.opening)
-            pending.append(_Staged(len(groups), source.file, source.line, content, values, opening))
-            groups.append(group)
-            given.append(split)
-            characters += len(content)
-            if len(pending) >= _CHUNK_ROWS or characters >= _CHUNK_CHARACTERS:
-                spill()
-                characters = 0
-    spill()
-    hashes, keys = np.frombuffer(groups, dtype=np.uint64), np.frombuffer(given, dtype=np.uint8)
-    splits, split_warnings = assign_splits(hashes, keys, recipe.data, recipe.seed)
-    return Stage(chunks, hashes, splits, keys, unreadable, row_format, slices), [*warnings.lines(), *split_warnings]
-
-
-def _counts(keys: Splits) -> NDArray[np.int64]:
-    return np.array([np.count_nonzero(keys == split) for split in range(len(SPLITS))])
-
-
 def linked_files(recipe: Recipe, stage: Stage, row_format: RowFormat, split: int) -> list[str]:
     """The hashes of the files that a split's rows point at."""
     linked = row_format.linked_files
@@ -223,40 +146,64 @@ def linked_files(recipe: Recipe, stage: Stage, row_format: RowFormat, split: int
     return [remembered_hash(path, recipe) for path in sorted(paths)]
 
 
-def _stop_if_bad(recipe: Recipe, row_log: RowLog, bad: Iterable[int], rows: Iterable[int]) -> float:
-    """Each recipe key counts alone, so that a large training file cannot hide a broken test file. The worst share."""
-    counts = [(int(some), int(whole)) for some, whole in zip(bad, rows, strict=True)]
-    for split, (some, whole) in zip(SPLITS, counts, strict=True):
-        row_log.stop_if_too_many_are_bad(some, whole, recipe.data.max_bad_fraction, split)
-    return max(some / max(whole, 1) for some, whole in counts)
+def _stop_if_bad(recipe: Recipe, row_log: RowLog, stage: Stage, refused: Counter[int]) -> float:
+    """Each recipe key counts alone, as does each source of a mixture: a large file must not hide a broken one.
+
+    `refused` are the rows that the encoder found bad, by origin. Returns the worst share.
+    """
+    data = recipe.data
+    keys = [f"train ({name})" if data.is_mixture else "train" for name in data.source_names] + list(SPLITS[1:])
+    shares = []
+    for key in dict.fromkeys(keys):
+        origins = [origin for origin, own in enumerate(keys) if own == key]
+        read = np.isin(stage.origins, origins)
+        unreadable, bad = (sum(counts[origin] for origin in origins) for counts in (stage.unreadable, refused))
+        # Only the sample of a row limit is encoded, so it stands for the rest.
+        bad = round(bad * int(read.sum()) / max(int((read & (stage.splits != LEFT_OUT)).sum()), 1)) + unreadable
+        rows = int(read.sum()) + unreadable
+        row_log.stop_if_too_many_are_bad(bad, rows, data.max_bad_fraction, key)
+        shares.append(bad / max(rows, 1))
+    return max(shares)
+
+
+def _feed_digest(stage: Stage, feed: Feed) -> FeedDigest:
+    """The unused rows of a large source would water down a change in the others, so they are not compared."""
+    is_mixture = stage.data.is_mixture
+    digest = feed.digest(stage.given == TRAIN, compared=(stage.splits != LEFT_OUT) | (not is_mixture))
+    if is_mixture:
+        digest.sources = {name: feed.rows(stage.origins == at) for at, name in enumerate(stage.data.source_names)}
+    return digest
 
 
 def _stop_if_empty(recipe: Recipe, row_log: RowLog, rows_read: int, training_rows: int) -> None:
     if not training_rows and row_log.dropped:
         raise row_log.nothing_left(rows_read)
     if not training_rows:
-        raise UserError(f"data.train holds no rows ({', '.join(recipe.data.train)}). Name a file that has some.")
+        paths = ", ".join(source.path for source in recipe.data.sources)
+        raise UserError(f"data.train holds no rows ({paths}). Name a file that has some.")
 
 
 @dataclass
 class Written:
-    rows: RowCounts
-    lengths: Sequence[int]  # of the training rows
-    trained_tokens: int
+    rows: RowCounts  # a long text counts by its windows
+    epoch: EncodedRows  # the training rows
+    kept: int  # rows, as they were read
+    truncated_fraction: float  # of their tokens
+    cut_texts: int  # the rows of plain text that were truncated
     test_key: str
     slices_key: str
     test_slices: list[str]  # the columns in which a test row has a value
     feed: Feed
     digests: list[str]  # of each split's rows, in order
-    bad: NDArray[np.int64]  # the rows that the encoder refused, by recipe key
+    bad: Counter[int]  # the rows that the encoder refused, by origin
     warnings: list[str]
 
 
 def write_splits(
     stage: Stage, encoder: Encoder, row_log: RowLog, out: Path, progress: Callable[[int, int], None]
 ) -> Written:
-    counts, lengths, trained_tokens, test_hash = [0, 0, 0], array("i"), 0, hashlib.sha256()
-    bad, digests = np.zeros(len(SPLITS), dtype=np.int64), [hashlib.sha256() for _ in SPLITS]
+    counts, epoch, test_hash = [0, 0, 0], EncodedRows(), hashlib.sha256()
+    bad, tally, digests = Counter[int](), Counter[str](), [hashlib.sha256() for _ in SPLITS]
     warnings: dict[str, None] = {}
     test_slices: dict[str, None] = {}
     slices_hash, classes = hashlib.sha256(), stage.classes()
@@ -274,12 +221,14 @@ def write_splits(
                 writers[split].write_table(table)
                 counts[split] += len(table)
                 digests[split].update(chunk.digests[split])
-            lengths.extend(chunk.tables[TRAIN]["tokens"].to_pylist())
+            epoch.indexes.extend(chunk.tables[TRAIN]["index"].to_pylist())
+            epoch.tokens.extend(chunk.tables[TRAIN]["tokens"].to_pylist())
+            epoch.trained_tokens.extend(chunk.trained_tokens)
             test_hash.update(np.column_stack([chunk.tables[TEST][name] for name in ("order", "group")]).tobytes())
             slices_hash.update("".join(filter(None, chunk.tables[TEST]["slices"].to_pylist())).encode())
             test_slices |= chunk.test_slices
             feed.add(chunk.feed)
-            trained_tokens += chunk.trained_tokens
+            tally += chunk.counts
             bad += chunk.bad
             if len(warnings) <= _MOST_ENCODER_WARNINGS:
                 warnings |= chunk.warnings
@@ -290,8 +239,10 @@ def write_splits(
         shown[_MOST_ENCODER_WARNINGS:] = ["There are more warnings of this kind. Fix those above to see them."]
     return Written(
         rows=rows,
-        lengths=lengths,
-        trained_tokens=trained_tokens,
+        epoch=epoch,
+        kept=tally["kept"],
+        truncated_fraction=tally["lost"] / max(tally["lost"] + tally["tokens"], 1),
+        cut_texts=tally["cut texts"],
         test_key=test_hash.hexdigest()[:16],
         slices_key=slices_hash.hexdigest()[:16] if test_slices else "",
         test_slices=list(test_slices),
@@ -309,33 +260,44 @@ def _schema(encoder: Encoder) -> pa.Schema:
 def _encode_chunk(stage: Stage, encoder: Encoder, classes: Classes | None, chunk: Path) -> _EncodedChunk:
     result = _EncodedChunk()
     records: list[list[dict[str, Any]]] = [[] for _ in SPLITS]
+    free_text = [stage.data.source_names.index(name) for name in classes.free_sources] if classes else []
     for row in stage.rows(chunk):
-        content, split = json.loads(row.content), stage.splits[row.index]
+        content, split, origin = json.loads(row.content), stage.splits[row.index], int(stage.origins[row.index])
+        if stage.duplicates[row.index]:
+            why = UnusableRow("held out in another source", "another source holds out a row with the same prompt")
+            result.dropped.append((row.file, row.line, why))
         try:
             encoded = None if split == LEFT_OUT else encoder.encode(content)
         except BadRow as problem:
             result.dropped.append((row.file, row.line, problem))
-            result.bad[stage.given[row.index]] += not isinstance(problem, UnusableRow)
+            result.bad[origin] += not isinstance(problem, UnusableRow)
             continue
         except UserError as error:
             raise UserError(describe(row.file, row.line, str(error))) from None
-        result.feed.add(row.index, row.opening, content, stage.row_format.exchange(content), classes)
+        exchange = stage.row_format.exchange(content)
+        result.feed.add(row.index, row.opening, content, exchange, None if origin in free_text else classes)
         if encoded is None:
             continue
         result.warnings |= dict.fromkeys(encoded.warnings)
         if encoded.truncated:
             result.truncated.append((row.file, row.line, encoded.truncated))
-        ours: dict[str, Any] = {"index": row.index, "group": int(stage.groups[row.index]), "tokens": encoded.tokens}
-        if split == TRAIN:
-            result.trained_tokens += encoded.trained_tokens
-        else:
-            ours |= {"order": text_hash(row.content), "row": row.content, "slices": row.slices}
+            result.counts["cut texts"] += "text" in content
+        result.counts["kept"] += 1
         if split == TEST and row.slices:
             result.test_slices |= dict.fromkeys(json.loads(row.slices))
         place = row.index if encoder.uses_index and split != TEST else None
-        whole = json.dumps([row.content, encoded.record, ours["group"], place], default=list)
-        result.digests[split] += hashlib.sha256(whole.encode()).digest()
-        records[split].append(encoded.record | ours)
+        windows = [(json.dumps(window), own) for window, own in encoded.windows]
+        for text, own in windows or [(row.content, encoded)]:
+            ours: dict[str, Any] = {"index": row.index, "group": int(stage.groups[row.index]), "tokens": own.tokens}
+            if split == TRAIN:
+                result.trained_tokens.append(own.trained_tokens)
+            else:
+                ours |= {"order": text_hash(text), "row": text, "slices": row.slices}
+            result.counts["tokens"] += own.tokens
+            result.counts["lost"] += own.lost_tokens
+            whole = json.dumps([text, own.record, ours["group"], place], default=list)
+            result.digests[split] += hashlib.sha256(whole.encode()).digest()
+            records[split].append(own.record | ours)
     result.tables = [pa.Table.from_pylist(rows, _schema(encoder)) for rows in records]
     return result
 
@@ -363,6 +325,24 @@ def _encoded_chunks(stage: Stage, encoder: Encoder, classes: Classes | None) -> 
         while running:
             running += [pool.submit(_encode_inherited, chunk) for chunk in islice(waiting, 1)]
             yield running.pop(0).result()
+
+
+def _lost_text(recipe: Recipe, files: Sequence[DataFile], written: Written) -> list[str]:
+    """Suggests `data.long_text: split`, where it would help."""
+    if not recipe.splits_text or recipe.data.long_text == "split":
+        return []
+    warnings = []
+    if written.cut_texts:
+        warnings.append(
+            f"Truncation loses {percent(written.truncated_fraction)} of the tokens. "
+            "To train on all of a long text, in windows, set data.long_text: split."
+        )
+    by_source = Counter(file.source for file in files if file.format == "text" and ".txt" in file.name.lower())
+    if count := sum(count for count in by_source.values() if count > 1):
+        warnings.append(
+            f"{count:,} .txt files are read as one row a line. If each is one document, set data.long_text: split."
+        )
+    return warnings
 
 
 def _empty_splits(recipe: Recipe, written: Written) -> list[str]:

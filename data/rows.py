@@ -1,11 +1,12 @@
 """What a method tells the shared pipeline about its rows: how to read one, and how to encode it."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
-from ..errors import BadRow
+from ..errors import BadRow, UnusableRow
 from ..recipes.base import DataSettings
 from ..store.records import RowText
 from .columns import Columns, check_mapping
@@ -17,6 +18,8 @@ from .slices import slice_values
 
 if TYPE_CHECKING:
     import pyarrow as pa
+
+WINDOW = "window"  # the key of a row's content that says which part of a long text it is
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,6 +60,10 @@ class RowFormat:
     standardize: Callable[[Columns], None] = lambda columns: None
     exchange: Callable[[dict[str, Any]], Exchange] = lambda content: Exchange()
 
+    def known_columns(self, mapping: Mapping[str, str]) -> set[str]:
+        """In lower case, the names by which a table's header is found."""
+        return {name.lower() for name in (*self.columns, *self.aliases, *mapping.values())}
+
 
 @dataclass(frozen=True, slots=True)
 class Encoded:
@@ -67,6 +74,9 @@ class Encoded:
     trained_tokens: int
     truncated: str | None = None  # what was cut
     warnings: tuple[str, ...] = ()  # each is shown once, however many rows carry it
+    lost_tokens: int = 0  # those that were cut
+    # The rows that stand in for a long text, each with its content.
+    windows: tuple[tuple[dict[str, Any], "Encoded"], ...] = ()
 
 
 class Encoder(Protocol):
@@ -89,18 +99,40 @@ def parse_rows(
 ) -> Iterator[tuple[SourceRow, Row | BadRow]]:
     """Every row of the files, in order, or what is wrong with it. `warnings` collects what the good rows leave out."""
     check_mapping(data.columns, row_format.columns)
-    known = {name.lower() for name in (*row_format.columns, *row_format.aliases, *data.columns.values())}
     warnings = warnings or RowWarnings()
     for file in files:
+        own = data.for_source(file.source)
+        check_mapping(own.columns, row_format.columns, f"data.train.{file.source}.columns")
         warnings.add(file.warnings)
-        for source in read_rows(file, known):
+        for source in read_rows(file, row_format.known_columns(own.columns)):
             try:
-                rows = _read(source, row_format, data, warnings, slices)
+                rows = _read(source, row_format, own, warnings, slices)
             except BadRow as problem:
-                yield source, problem
+                yield source, _for_its_source(problem, data, file.source)
             else:
                 for row in rows:
                     yield source, row
+
+
+def _for_its_source(problem: BadRow, data: DataSettings, number: int | None) -> BadRow:
+    """In a mixture, a source's columns are mended in its own entry."""
+    if number is None or not data.is_mixture or "data.columns" not in problem.detail:
+        return problem
+    key = f"data.train.{number}.columns"
+    detail = problem.detail.replace("data.columns", key)
+    if data.columns and data.sources[number].columns is None:
+        detail = f"{detail.rstrip('.')}. Without that key it takes data.columns, and with {{}} they are detected"
+    return (UnusableRow if isinstance(problem, UnusableRow) else BadRow)(problem.reason, detail)
+
+
+def fitting_columns(files: Sequence[DataFile], row_format: RowFormat, data: DataSettings) -> dict[str, str]:
+    """The mapping for other files than a recipe's own. In a mixture, that of the source which they look like."""
+    if not data.is_mixture:
+        return data.columns
+    mappings = [data.for_source(number).columns for number in (data.main_source, None, *range(len(data.train)))]
+    known = {name for mapping in mappings for name in row_format.known_columns(mapping)}
+    present = {str(key).lower() for file in files for row in islice(read_rows(file, known), 200) for key in row.fields}
+    return max(mappings, key=lambda mapping: sum(theirs.lower() in present for theirs in mapping.values()))
 
 
 def _read(

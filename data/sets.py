@@ -13,7 +13,6 @@ import pyarrow as pa
 from ..errors import UserError
 from ..recipes import Recipe
 from ..recipes.base import SetSettings
-from ..recipes.secrets import secret_values
 from ..store.cache import cache_folder, drop_old_sets, set_files
 from ..store.files import (
     file_sizes,
@@ -29,13 +28,14 @@ from ..store.identity import data_settings
 from ..store.prepared import PreparedData, PreparedFiles, PreparedSet
 from ..store.records import FEWEST_GROUPS, DataSummary, RowText
 from .files.snapshots import snapshot
-from .files.sources import DataFile, find_files
+from .files.sources import DataFile
 from .harness_tasks import write_task
-from .inputs import linked_hashes, prepared_name
-from .preparation import linked_files, open_listing, stage_rows, write_splits
+from .inputs import files_at, linked_hashes, prepared_name
+from .preparation import linked_files, open_listing, write_splits
 from .row_log import RowLog
 from .rows import Encoded, Encoder, RowFormat
 from .splits import TEST
+from .staging import stage_rows
 
 # A set's rows are read as a test file is, and the readers' messages name those keys.
 _DATA_KEY = re.compile(r"(?<![\w/.-])data\.(test|columns|system_prompt)(?!\w|\.(?:json|csv|tsv|parquet))")
@@ -75,8 +75,7 @@ class SetSource:
         if self.settings.task:
             return []
         with self._naming_its_keys():
-            recipe = self.recipe
-            return find_files(self.settings.data, "test", cache_folder(recipe), hub_token, secret_values(recipe))
+            return files_at(self.recipe, self.settings.data, "test", hub_token)
 
     def key(self, files: Sequence[DataFile], processor: Path | None) -> str:
         """A hash of all that decides the prepared set. Only lm-eval can tell what a task holds, so that is its name."""
@@ -142,10 +141,11 @@ class SetSource:
             listed_rows=row_log.dropped.total() + row_log.truncated,
             summary=DataSummary(
                 rows_read=rows_read,
-                rows_kept=written.rows.test,
+                rows_kept=written.kept,
                 rows=written.rows,
                 dropped=dict(row_log.dropped),
                 truncated=row_log.truncated,
+                truncated_fraction=written.truncated_fraction,
                 files={file.name: file.content_hash for file in files},
                 warnings=[self._with_its_keys(text) for text in (*warnings, *written.warnings, *row_log.warnings())],
             ),

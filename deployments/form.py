@@ -61,13 +61,28 @@ def _section(name: str, schema: Schema, values: dict[str, Any]) -> Schema:
 def _field(name: str, schema: Schema, default: Schema) -> Schema:
     field = {**schema, **default, "title": name}
     branches = field.get("anyOf", [])
-    if branches and all(branch.get("type") == "boolean" or "const" in branch for branch in branches):
+    if "oneOf" in field.get("items", {}):
+        field["items"] = _entry(field["items"]["oneOf"], field["default"])
+    elif branches and all(branch.get("type") == "boolean" or "const" in branch for branch in branches):
         # As tabs, the switch would show "off" and send nothing until it is touched.
         del field["anyOf"]
         field["enum"] = [*(branch["const"] for branch in branches if "const" in branch), True, False]
     elif branches:
         field["anyOf"] = [branch | {"title": branch["const"]} if "const" in branch else branch for branch in branches]
     return field
+
+
+def _entry(branches: list[Schema], entries: list[Any]) -> Schema:
+    """An entry of `data.train`, of the one kind that the recipe's are: the form cannot choose within a union."""
+    location, table = branches
+    if isinstance(entries[0], str):
+        return location
+    # A key that is left empty must stay out, since null means another thing.
+    fields = {
+        key: field.get("anyOf", [field])[0] | {"title": key, "description": field["description"]}
+        for key, field in table["properties"].items()
+    }
+    return {"type": "object", "properties": _in_order(fields), "required": table["required"]}
 
 
 def _in_order(fields: dict[str, Schema]) -> dict[str, Schema]:

@@ -8,7 +8,14 @@ from typing import Any
 from pydantic import BeforeValidator
 from pydantic.json_schema import models_json_schema
 
-from tuneyard.recipes.fields import Settings, fields_of, named_sections_of, optional_section_of, section_of
+from tuneyard.recipes.fields import (
+    Settings,
+    fields_of,
+    listed_sections_of,
+    named_sections_of,
+    optional_section_of,
+    section_of,
+)
 from tuneyard.recipes.methods import RECIPES
 
 HEAD = """# Recipe reference
@@ -37,6 +44,8 @@ def rows(settings: type[Settings], prefix: str = "") -> Iterator[tuple[str, str]
                 yield from rows(inner, f"{prefix}{name}.")
             if inner := named_sections_of(field.annotation):
                 yield from rows(inner, f"{prefix}{name}.NAME.")
+            if inner := listed_sections_of(field.annotation):
+                yield from rows(inner, f"{prefix}{name}.N.")
 
 
 def default_of(field: Any) -> str:
@@ -89,7 +98,8 @@ def schema() -> str:
 def sections_in(settings: type[Settings]) -> Iterator[type[Settings]]:
     yield settings
     for field in fields_of(settings).values():
-        if section := section_of(field) or optional_section_of(field.annotation) or named_sections_of(field.annotation):
+        inner = (find(field.annotation) for find in (optional_section_of, named_sections_of, listed_sections_of))
+        if section := section_of(field) or next(filter(None, inner), None):
             yield from sections_in(section)
 
 

@@ -4,10 +4,11 @@ from collections import Counter
 from collections.abc import Sequence
 
 from ..data.chat.classes import answer_class, answer_of, find_classes, known_classes, row_class
+from ..data.rows import WINDOW
 from ..recipes import GRPORecipe, Recipe
 from ..recipes.grpo import REWARD
 from ..recipes.reward_models import NamedRewardModel
-from ..store.records import CLASS, Classes, RowScore, Scores
+from ..store.records import CLASS, SOURCE, Classes, RowScore, Scores
 from ..store.samples import SampleRow
 from .answers import Answered, answered_row, final_messages, final_texts, full_prompt, has_malformed_call
 from .built_in import TOOL_METRICS, has_unread_call
@@ -74,7 +75,7 @@ def unscorable(
     """The metrics among `names` for which no model could get a value on these rows, each with the reason."""
     if not recipe.info.generates:
         return {}
-    if all(row.content.keys() == {"text"} for row in rows):
+    if all(row.content.keys() - {WINDOW} == {"text"} for row in rows):
         return dict.fromkeys(names, PLAIN_TEXT)
     # These may need a process of their own.
     tried = [name for name in names if name in _WHY_NO_VALUE and name not in ("math_match", REWARD)]
@@ -157,7 +158,7 @@ def _add_slices(score: RowScore, row: SampleRow, classes: Classes | None, can_re
         return
     if CLASS in score.slices:
         score.slices[f"{CLASS} column"] = score.slices.pop(CLASS)
-    if label := row_class(row.content, classes):
+    if row.slices.get(SOURCE) not in classes.free_sources and (label := row_class(row.content, classes)):
         score.slices[CLASS] = label
         answer, reference = final_messages(score)
         if score.answer is not None and can_read_calls and not has_unread_call(row.content, reference):

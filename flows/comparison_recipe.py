@@ -7,18 +7,19 @@ from pathlib import Path
 from typing import Any
 
 from ..data.files.readers import read_rows
-from ..data.files.sources import find_files
+from ..data.inputs import files_at
+from ..data.rows import fitting_columns
 from ..errors import UserError
 from ..evaluation.judge import wants_judge
 from ..integrations.chat_endpoint import Endpoint
 from ..methods import row_format
 from ..models.references import GGUFModel, LocalModel, trained_model
 from ..recipes import Recipe
+from ..recipes.chat import ChatDataSettings
 from ..recipes.fields import anchored
 from ..recipes.loading import WITHOUT_GATE, build_recipe, with_overrides
 from ..recipes.methods import recipe_class
-from ..recipes.secrets import sealed, secret_values
-from ..store.cache import cache_folder
+from ..recipes.secrets import sealed
 from ..store.locations import address
 from ..store.reward_models import with_pinned_reward_models
 from ..store.runs import Run
@@ -40,6 +41,8 @@ def comparison_recipe(
         settings.data.test, settings.evaluate.sets = values["data"]["test"], {}
         settings = sealed(settings)
         _fit_to_file(settings, overrides)
+        if recipe and isinstance(own := settings.data, ChatDataSettings) and not _sets("data.system_prompt", overrides):
+            own.system_prompt = own.for_source(own.main_source).system_prompt
     if not wants_judge(settings) and not _sets("evaluate.judge", overrides):
         # It served a metric or a set that is left out here.
         settings.evaluate.judge = None
@@ -79,13 +82,15 @@ def _trained(name: str) -> LocalModel | None:
 def _fit_to_file(recipe: Recipe, overrides: Sequence[str]) -> None:
     """The columns that a recipe names are those of its own data. They hold for a file that has them too."""
     data, rows_of = recipe.data, row_format(recipe.method)
-    if not (data.columns or recipe.evaluate.slices):
+    if not (data.columns or data.is_mixture or recipe.evaluate.slices):
         return
     try:
-        files = find_files(data.test, "test", cache_folder(recipe), hub_token(recipe), secret_values(recipe))
+        files = files_at(recipe, data.test, "test", hub_token(recipe))
     except UserError as error:
         raise UserError(str(error).replace("data.test", "--data")) from None
-    known = {name.lower() for name in (*rows_of.columns, *rows_of.aliases, *data.columns.values())}
+    if not _sets("data.columns", overrides):
+        data.columns = fitting_columns(files, rows_of, data)
+    known = rows_of.known_columns(data.columns)
     rows = (row for file in files for row in islice(read_rows(file, known), _ROWS_LOOKED_AT))
     present = {str(key).lower() for row in rows for key in row.fields}
     data.columns = {

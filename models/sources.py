@@ -137,8 +137,10 @@ def _check_foreign_checkpoint(recipe: Recipe) -> None:
 def _warn_of_a_lost_system_prompt(recipe: Recipe, start: StartingModel) -> None:
     path = (start.adapter or start.base).path
     earlier = find_run(str(path)) if path else None
-    theirs = getattr(earlier.recipe().data, "system_prompt", None) if earlier else None
-    if earlier and theirs and getattr(recipe.data, "system_prompt", "") is None:
+    if earlier is None:
+        return
+    ours, theirs = (data.for_source(data.main_source) for data in (recipe.data, earlier.recipe().data))
+    if getattr(theirs, "system_prompt", None) and getattr(ours, "system_prompt", "") is None:
         logger.warning(
             "Run %s was trained under a system prompt, and this recipe has none. Unless the rows hold it, copy "
             "data.system_prompt from its recipe.",

@@ -24,6 +24,7 @@ from .fields import (
     seconds_in,
 )
 from .methods import MethodInfo
+from .sources import Sources, SourceSettings, source_names
 from .sweep import SweepSettings
 
 FROM_SCRATCH = "from-scratch"  # as `model.name`, for the methods that can build a model
@@ -99,8 +100,10 @@ class LoraSettings(Settings):
 
 
 class DataSettings(Settings):
-    train: Locations = Field(
-        min_length=1, description="A file, folder, glob, fsspec URL or Hub data set, or a list of them."
+    train: Sources = Field(
+        min_length=1,
+        description="A file, folder, glob, fsspec URL or Hub data set, or a list of them. In a mixture, an entry is a "
+        "table with its `path` and settings of its own.",
     )
     validation: Locations = Field(
         default_factory=list, description="The rows that pick the checkpoint. Split from `train` when absent."
@@ -117,6 +120,11 @@ class DataSettings(Settings):
     max_length: int | None = Field(
         2048, ge=2, description="The most tokens in a row. null, or more than the model takes, means the model's limit."
     )
+    long_text: Literal["truncate", "split"] = Field(
+        "truncate",
+        description="What becomes of plain text past `max_length`. split trains on all of it, in windows, and reads "
+        "each .txt or .md file of a folder as one document. It is for sft and mlm.",
+    )
     max_rows: int | None = Field(None, ge=1, description="Train on a seeded sample of this many rows.")
     max_bad_fraction: float = Field(
         0.05, ge=0, le=1, description="Stop before training when more than this share of the rows cannot be read."
@@ -124,6 +132,38 @@ class DataSettings(Settings):
     max_age: str | None = Field(
         None, description="Fail when the newest training file is older than this, such as 36h or 7d."
     )
+
+    @property
+    def is_mixture(self) -> bool:
+        """Whether an entry of `train` has settings of its own."""
+        return any(isinstance(entry, SourceSettings) for entry in self.train)
+
+    @property
+    def sources(self) -> list[SourceSettings]:
+        """The entries of `train` as tables. A plain location that is named twice counts once."""
+        entries = self.train if self.is_mixture else dict.fromkeys(self.train)
+        return [SourceSettings.model_construct(path=one) if isinstance(one, str) else one for one in entries]
+
+    @property
+    def source_names(self) -> list[str]:
+        return source_names([source.path for source in self.sources])
+
+    @property
+    def main_source(self) -> int:
+        """The first without a weight, or else the first. A mixture is taken to teach this one's task."""
+        return next((number for number, source in enumerate(self.sources) if source.weight is None), 0)
+
+    @property
+    def has_documents(self) -> bool:
+        """Whether each text file of a folder is one row."""
+        return self.long_text == "split"
+
+    def for_source(self, number: int | None) -> Self:
+        """The settings by which that source's rows are read. None is for the held-out files."""
+        if number is None or not self.is_mixture:
+            return self
+        own = self.sources[number].model_dump(include={"columns", "system_prompt"} & type(self).model_fields.keys())
+        return self.model_copy(update={key: None if value == "" else value for key, value in own.items()})
 
     @field_validator("max_age")
     @classmethod
@@ -386,6 +426,8 @@ class Recipe(Settings):
     standalone_models: ClassVar[tuple[str, ...]] = ()
     # Values of `train.optim` that the method builds itself.
     own_optimizers: ClassVar[tuple[str, ...]] = ()
+    # Whether its encoder can cut plain text into windows.
+    splits_text: ClassVar[bool] = False
 
     # The values that `secrets.sealed` took out of the settings. They are never dumped or printed.
     _secrets: dict[str, str] = PrivateAttr(default_factory=dict)
@@ -443,10 +485,14 @@ class Recipe(Settings):
         data = self.data.model_dump(
             exclude={"train", "validation", "test", "max_bad_fraction", "max_age"}, exclude_defaults=True
         )
+        sources = self.data.sources
+        if self.data.is_mixture:
+            data["train"] = [source.own_settings for source in sources]
+        is_sampled = self.data.max_rows or any(source.weight or source.max_rows for source in sources)
         return {
             "method": self.method,
             "data": data,
-            "seed": self.seed if self.data.max_rows else None,
+            "seed": self.seed if is_sampled else None,
             "special_tokens": self.model.tokenizer.special_tokens,
             "config": self.model.config,
         }
@@ -457,7 +503,7 @@ class Recipe(Settings):
 
     def scoring_identity(self) -> dict[str, Any]:
         """The settings outside `evaluate` that decide a model's scores on given rows."""
-        return {"max_length": self.data.max_length}
+        return {"max_length": self.data.max_length} | self.data.model_dump(include={"long_text"}, exclude_defaults=True)
 
     @field_validator("name")
     @classmethod
@@ -481,12 +527,22 @@ class Recipe(Settings):
             raise ValueError("mlflow.tracking_uri needs mlflow.experiment")
         if hasattr(self, "info"):  # a plain `Recipe` has none, and a flow checks it again as its own method's
             self._check_metrics()
+            self._check_data()
             for name, settings in self.evaluate.sets.items():
                 self._check_set(f"evaluate.sets.{name}", settings)
         for key, text in _texts(self.model_dump()):
             if SECRET_VALUE.search(text):
                 raise ValueError(f"{key} holds a credential, and recipes are stored and shown. Use the environment")
         return self
+
+    def _check_data(self) -> None:
+        if self.data.long_text == "split" and not self.splits_text:
+            raise ValueError(f"data.long_text: the rows of {self.method} cannot be split into windows. Leave it out")
+        for number, source in enumerate(self.data.sources):
+            if source.system_prompt and "system_prompt" not in type(self.data).model_fields:
+                raise ValueError(
+                    f"data.train.{number}.system_prompt: the rows of {self.method} have no system turn. Leave it out"
+                )
 
     def _check_set(self, key: str, settings: SetSettings) -> None:
         metric, info = settings.metric, self.info

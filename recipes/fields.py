@@ -158,12 +158,19 @@ def _model_location(value: Any) -> Any:
     return store_url(value) if isinstance(value, str) and is_store_url(value) else _local_or_hub(value)
 
 
-def _paths_or_whole_urls(value: Any) -> Any:
+def paths_or_whole_urls(value: Any) -> Any:
     locations = _as_list(value)
     if any(isinstance(item, str) and is_url(item) and "://" not in item for item in locations):
         raise ValueError("a URL needs two slashes, as in s3://bucket. In Python, give it as text and not as a Path")
     return locations
 
+
+def _path_or_whole_url(value: Any) -> Any:
+    paths_or_whole_urls(value)
+    return _as_text(value)
+
+
+DATA_ANCHOR = Anchor(_path_or_remote)
 
 PathOrStore = Annotated[str, Anchor(_path), BeforeValidator(_local_or_store)]
 OptionalPath = Annotated[str | None, Anchor(_path), BeforeValidator(_local)]
@@ -172,7 +179,8 @@ Location = Annotated[str, Anchor(_path_or_remote), BeforeValidator(_model_locati
 FolderOrName = Annotated[str, Anchor(_folder_or_name), BeforeValidator(_as_text)]
 OptionalLocation = Annotated[str | None, Anchor(_path_or_remote), BeforeValidator(_model_location)]
 LocationOrCode = Annotated[str | None, Anchor(_location_or_code), BeforeValidator(_local_or_hub)]
-Locations = Annotated[list[str], Anchor(_path_or_remote), BeforeValidator(_paths_or_whole_urls)]
+DataLocation = Annotated[str, DATA_ANCHOR, BeforeValidator(_path_or_whole_url)]
+Locations = Annotated[list[str], DATA_ANCHOR, BeforeValidator(paths_or_whole_urls)]
 NameOrCode = Annotated[str | None, Anchor(_code), BeforeValidator(_local)]
 GivenNameOrCode = Annotated[str, Anchor(_code), BeforeValidator(_local)]
 NamesOrCode = Annotated[list[str], Anchor(_code), BeforeValidator(_local_list)]
@@ -208,6 +216,16 @@ def optional_section_of(annotation: Any) -> type[Settings] | None:
     return first if rest == [type(None)] and isinstance(first, type) and issubclass(first, Settings) else None
 
 
+def listed_sections_of(annotation: Any) -> type[Settings] | None:
+    """The class of the sections in a list whose entries are text or sections, as those of `data.train` are."""
+    inner = list(get_args(annotation)) if get_origin(annotation) is list else []
+    for part in inner:
+        if isinstance(part, type) and issubclass(part, Settings):
+            return part
+        inner += get_args(part)
+    return None
+
+
 def anchored(values: dict[str, Any], settings: type[Settings], folder: Path) -> dict[str, Any]:
     """`values` with every relative path resolved against `folder`. Hub ids and URLs stay as they are."""
     return with_locations(values, settings, lambda key, value, anchor: anchor.resolve(value, folder))
@@ -235,6 +253,11 @@ def with_locations(
                 name: with_locations(one, named, change, f"{prefix}{key}.{name}.") if isinstance(one, dict) else one
                 for name, one in value.items()
             }
+        if (listed := listed_sections_of(field.annotation)) and isinstance(value, list | dict):
+            result[key] = value = [
+                with_locations(one, listed, change, f"{prefix}{key}.{number}.") if isinstance(one, dict) else one
+                for number, one in enumerate(value if isinstance(value, list) else [value])
+            ]
         for anchor in (item for item in field.metadata if isinstance(item, Anchor)):
             if isinstance(value, str) and value:
                 result[key] = change(prefix + key, value, anchor)

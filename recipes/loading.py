@@ -15,7 +15,16 @@ from pydantic import ValidationError
 
 from ..errors import UserError
 from .base import Recipe
-from .fields import Settings, anchored, fields_of, is_url, named_sections_of, optional_section_of, section_of
+from .fields import (
+    Settings,
+    anchored,
+    fields_of,
+    is_url,
+    listed_sections_of,
+    named_sections_of,
+    optional_section_of,
+    section_of,
+)
 from .methods import recipe_class
 from .mistakes import explain
 from .secrets import secret_values, with_secret_values
@@ -151,10 +160,14 @@ def _parsed(text: str) -> tuple[Any, Any]:
 
 def _with_texts(value: Any, text: Any, annotation: Any) -> Any:
     """`value`, with `text` in its place wherever the recipe wants text. Both are readings of one piece of YAML."""
-    if annotation in (str, str | None, list[str], dict[str, str]):
+    if annotation in (str, str | None, list[str], dict[str, str], dict[str, str] | None):
         return text
     if (named := named_sections_of(annotation)) and isinstance(value, dict) and len(value) == len(text):
         return {name: _with_texts(one, text[name], named) for name, one in zip(text, value.values(), strict=True)}
+    if listed := listed_sections_of(annotation):
+        if isinstance(value, list):
+            return [_with_texts(one, typed, annotation) for one, typed in zip(value, text, strict=True)]
+        return _with_texts(value, text, listed) if isinstance(value, dict) else text
     annotation = optional_section_of(annotation) or annotation
     if not (isinstance(annotation, type) and issubclass(annotation, Settings) and isinstance(value, dict)):
         return value
@@ -167,9 +180,28 @@ def _apply(override: str, values: dict[str, Any], settings: type[Settings]) -> N
         raise UserError(f'"{override}" is not an override. Write key=value, such as train.learning_rate=1e-3.')
     path = key.split(".")
     change: Any = _parse(text, _annotation(path, settings), key)
+    if path[:2] == ["data", "train"] and path[2:]:
+        path, change = path[:2], _with_changed_source(values, path[2:], change, key)
     for part in reversed(path):
         change = {part: change}
     _merge(values, anchored(change, settings, Path.cwd()))
+
+
+def _with_changed_source(values: dict[str, Any], path: list[str], change: Any, key: str) -> list[Any]:
+    """`data.train` after an override such as data.train.1.weight=0.3."""
+    given = values["data"].get("train") if isinstance(values.get("data"), dict) else None
+    entries = list(given) if isinstance(given, list | tuple) else [given] * (given is not None)
+    if len(path) < 2 or not path[0].isdecimal() or int(path[0]) >= len(entries):
+        raise UserError(
+            f"{key}: name a source by its place in data.train, from 0, and then its key, as in "
+            f"data.train.0.weight=0.2. The recipe has {len(entries)} source{'s' * (len(entries) != 1)}."
+        )
+    entry = entries[int(path[0])]
+    entries[int(path[0])] = entry = dict(entry) if isinstance(entry, dict) else {"path": entry}
+    for part in reversed(path[1:]):
+        change = {part: change}
+    _merge(entry, change)
+    return entries
 
 
 def _annotation(path: list[str], settings: type[Settings]) -> Any:
@@ -178,13 +210,18 @@ def _annotation(path: list[str], settings: type[Settings]) -> Any:
         return field and field.annotation
     if (named := named_sections_of(field.annotation)) and len(path) > 2:
         return _annotation(path[2:], named)
+    if listed := listed_sections_of(field.annotation):
+        return _annotation(path[2:], listed) if path[2:] else None
     section = section_of(field) or optional_section_of(field.annotation)
+    if field.annotation == dict[str, str] | None:
+        return str
     return _annotation(path[1:], section) if section else (get_args(field.annotation) or [None])[-1]
 
 
 def _parse(text: str, annotation: Any, key: str) -> Any:
     """Text for a text field stays as typed, so a prompt may hold a colon or a #. Anything else is YAML."""
-    if annotation in (str, str | None) or (annotation == list[str] and not text.startswith("[")):
+    is_one_location = listed_sections_of(annotation) and not re.match(r"\[|\{.*:.*\}$", text)
+    if annotation in (str, str | None) or (annotation == list[str] and not text.startswith("[")) or is_one_location:
         return None if text in ("null", "") and annotation is not str else text
     try:
         return _with_texts(yaml.load(text, _Loader), yaml.load(text, _TextLoader), annotation)

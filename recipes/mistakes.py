@@ -6,7 +6,7 @@ from difflib import get_close_matches
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
-from .fields import Settings, fields_of, named_sections_of, optional_section_of, section_of
+from .fields import Settings, fields_of, listed_sections_of, named_sections_of, optional_section_of, section_of
 
 # What TRL, axolotl and LLaMA-Factory call our keys.
 _OUR_NAMES = {
@@ -87,6 +87,9 @@ def _key(problem: ErrorDetails, settings: type[Settings] | None) -> str:
         if field and (named := named_sections_of(field.annotation)) and (name := next(rest, None)) is not None:
             parts.append(str(name))
             settings = named
+        if field and (listed := listed_sections_of(field.annotation)) and (number := next(rest, None)) is not None:
+            parts.append(str(number))
+            settings = listed if next(rest, None) == "table" else None
     return ".".join(parts)
 
 
@@ -136,12 +139,13 @@ def _suggestion(key: str, settings: type[Settings]) -> str:
 
 
 def _named_section(key: str, settings: type[Settings] | None) -> type[Settings] | None:
-    """The class of a section such as evaluate.sets.NAME or evaluate.judge."""
+    """The class of a section such as evaluate.sets.NAME, data.train.0 or evaluate.judge."""
     first, _, rest = key.partition(".")
     field = fields_of(settings).get(first) if settings else None
     if field is None or not rest:
         return field and optional_section_of(field.annotation)
-    return named_sections_of(field.annotation) or _named_section(rest, section_of(field))
+    inner = named_sections_of(field.annotation) or listed_sections_of(field.annotation)
+    return inner or _named_section(rest, section_of(field))
 
 
 def _keys(settings: type[Settings], prefix: str = "") -> Iterator[str]:

@@ -117,6 +117,7 @@ class MLMRecipe(Recipe):
     )
     built_in_models = (FROM_SCRATCH,)
     own_optimizers = (RANGER21,)
+    splits_text = True
 
     method: Literal["mlm"] = Field("mlm", description="The training method.")
     model: MLMModelSettings = Field(description="The model to start from.")

@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 
 from ..errors import UserError
 from .base import REFERENCE, SECRET_NAME, SECRET_VALUE, Recipe
+from .sources import SourceSettings
 
 logger = logging.getLogger(__name__)
 
@@ -47,7 +48,8 @@ def sealed(recipe: R) -> R:
     for name, locations in _data_locations(recipe).items():
         for number, location in enumerate(locations):
             prefix = f"TUNEYARD_{name.upper()}{number + 1 if number else ''}"
-            locations[number] = _sealed_url(location, prefix, recipe._secrets)
+            url = _sealed_url(_path_of(location), prefix, recipe._secrets)
+            locations[number] = url if isinstance(location, str) else location.model_copy(update={"path": url})
     for name, value in recipe.compute.env.items():
         if _is_secret_variable(name, value):
             variable = _variable_name(f"TUNEYARD_ENV_{name}")
@@ -69,7 +71,7 @@ def with_secret_values(recipe: R, values: Mapping[str, str]) -> R:
 
 def missing_secrets(recipe: Recipe) -> list[str]:
     """The variables that the recipe names, and that neither it nor the environment has."""
-    urls = [url for locations in _data_locations(recipe).values() for url in locations if "://" in url]
+    urls = [url for locations in _data_locations(recipe).values() for url in map(_path_of, locations) if "://" in url]
     names = [name for url in urls for name in REFERENCE.findall(url.partition("?")[2])]
     names += [match[1] for value in recipe.compute.env.values() if (match := REFERENCE.fullmatch(value))]
     return [name for name in dict.fromkeys(names) if name not in recipe._secrets and name not in os.environ]
@@ -117,10 +119,14 @@ def without_secrets(value: Any, key: str = "") -> Any:
     return value
 
 
-def _data_locations(recipe: Recipe) -> dict[str, list[str]]:
+def _data_locations(recipe: Recipe) -> dict[str, list[Any]]:
     """The recipe's own lists, by the word that their variables' names hold."""
     sets = {f"set_{name}": settings.data for name, settings in recipe.evaluate.sets.items()}
     return {split: getattr(recipe.data, split) for split in _SPLITS} | sets
+
+
+def _path_of(location: str | SourceSettings) -> str:
+    return location if isinstance(location, str) else location.path
 
 
 def _sealed_url(url: str, prefix: str, secrets: dict[str, str] | None) -> str:

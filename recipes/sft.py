@@ -19,6 +19,7 @@ class SFTRecipe(Recipe):
         optional_metrics=ANSWER_METRICS,
         column_hints={"prompt": PROMPT_HINTS, "completion": ANSWER_HINTS},
     )
+    splits_text = True
 
     method: Literal["sft"] = Field("sft", description="The training method.")
     data: ChatDataSettings = Field(description="The rows.")

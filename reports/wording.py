@@ -183,6 +183,25 @@ def check_figures(check: Check) -> str:
     return ", ".join(parts)
 
 
+def truncation(data: DataSummary) -> str:
+    return f"{count(data.truncated, 'row')}, which loses {percent(data.truncated_fraction)} of the tokens"
+
+
+def source_shares(data: DataSummary) -> dict[str, str]:
+    """What each entry of `data.train` gives to an epoch, by its name."""
+    shares = {}
+    for source in data.sources:
+        times = source.rows / max(source.available_rows, 1)
+        how = f", its {source.available_rows:,} repeated {times:,.1f} times" if times > 1 else ""
+        how = f", sampled from {source.available_rows:,}" if 0 < times < 1 else how
+        shares[source.name] = (
+            f"{percent(source.rows / data.rows.train)} of the rows ({source.rows:,}{how}), "
+            f"{percent(source.tokens / data.tokens)} of the tokens, "
+            f"{percent(source.trained_tokens / max(data.trained_tokens, 1))} of those with loss"
+        )
+    return shares
+
+
 def data_facts(data: DataSummary) -> dict[str, str]:
     facts = {
         "Rows read": f"{data.rows_read:,}",
@@ -190,14 +209,15 @@ def data_facts(data: DataSummary) -> dict[str, str]:
         "Train / validation / test": f"{data.rows.train:,} / {data.rows.validation:,} / {data.rows.test:,}",
         "Dropped": f"{sum(data.dropped.values()):,}",
         **{f"Dropped: {reason}": f"{rows:,}" for reason, rows in data.dropped.items()},
-        "Truncated": f"{data.truncated:,}",
+        # An earlier version did not count the tokens.
+        "Truncated": truncation(data) if data.truncated_fraction else f"{data.truncated:,}",
     }
     if data.tokens:
         facts["Training tokens"] = f"{data.tokens:,}"
         facts["Tokens that carry loss"] = part(data.trained_tokens, data.tokens)
     if data.lengths:
         facts["Tokens in a row"] = ", ".join(f"{name} {tokens:,}" for name, tokens in data.lengths.items())
-    return facts
+    return facts | {f"Source: {name}": share for name, share in source_shares(data).items()}
 
 
 def all_warnings(summary: RunSummary) -> list[str]:

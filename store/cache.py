@@ -62,8 +62,8 @@ def remembered_hash(path: Path, recipe: Recipe) -> str:
 
 def drop_old_versions(recipe: Recipe, newest: Path, in_use: Collection[str]) -> None:
     """Delete the data that the same settings prepared from the same locations earlier, except the names `in_use`."""
-    data = recipe.data
-    source = value_hash(recipe.data_identity(), data.train, data.validation, data.test, recipe.model.name)
+    data, train = recipe.data, [source.path for source in recipe.data.sources]
+    source = value_hash(recipe.data_identity(), train, data.validation, data.test, recipe.model.name)
     _drop_old(newest, source, in_use)
 
 

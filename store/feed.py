@@ -21,6 +21,7 @@ class FeedDigest(StoredRecord):
     file_name = "feed.json"
 
     rows: int  # the usable rows under `data.train`, whichever split they fell to
+    sources: dict[str, int] = Field(default_factory=dict)  # those rows by source, in a mixture
     classes: Classes | None = None  # of those rows
     # A large feed keeps only the prompts with a hash below this. Two feeds so keep the same ones.
     limit: int = 2**64 - 1

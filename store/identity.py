@@ -36,7 +36,7 @@ _NO_EFFECT_ON_WEIGHTS = {
     *_TRACKERS,
 }
 # These choose rows, and act on the weights in no other way.
-_ROW_CHOICE = {"columns", "validation_fraction", "test_fraction", "max_rows"}
+_ROW_CHOICE = {"train", "columns", "validation_fraction", "test_fraction", "max_rows"}
 # The keys of `evaluate` that leave a model's answers alone.
 _APPLIED_TO_ANSWERS = {"metrics", "slices", "sets", "judge", "validation_rows"}
 # Raise the first when the same model would be asked or parsed differently, and the second when a metric changes.

@@ -49,7 +49,8 @@ class PreparedRows(StoredRecord):
     """Each split's table has the encoder's columns and `index`, `group`, `order`, `tokens`, `row` and `slices`.
 
     Only held-out rows have `row`, their content as JSON; `order`, a hash by which they are sampled; and `slices`, their
-    values in the columns of `evaluate.slices` as a JSON object.
+    source and their values in the columns of `evaluate.slices` as a JSON object. The windows of a long text, and the
+    repeats of a row in a mixture, have one `index`.
     """
 
     file_name = "prepared.json"
@@ -134,4 +135,5 @@ class PreparedData(PreparedRows):
     def first_records(self, count: int) -> list[dict[str, Any]]:
         """The first kept rows in file order, whichever split they fell to."""
         records = [record for name in SPLITS for record in self.split(name).data.slice(0, count).to_pylist()]
-        return sorted(records, key=lambda record: record["index"])[:count]
+        distinct = [record for at, record in enumerate(records) if not at or record != records[at - 1]]
+        return sorted(distinct, key=lambda record: record["index"])[:count]

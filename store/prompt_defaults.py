@@ -12,9 +12,9 @@ _FEWEST_HELD_OUT = 10
 
 
 def prompt_defaults(run: Run) -> PromptDefaults:
-    """What all its training rows had. Failing that, the recipe's system prompt."""
-    shared = run.info().prompt_defaults or _of_held_out_rows(run)
-    system = shared.system or getattr(run.recipe().data, "system_prompt", None)
+    """What all its training rows had, or all of a mixture's main source. Failing that, the recipe's system prompt."""
+    shared, data = run.info().prompt_defaults or _of_held_out_rows(run), run.recipe().data
+    system = shared.system or getattr(data.for_source(data.main_source), "system_prompt", None)
     return PromptDefaults(system=system, tools=shared.tools)
 
 

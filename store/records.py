@@ -96,6 +96,16 @@ class RowText(Record):
     trained: list[str]  # the spans that carry loss
 
 
+class SourceSummary(Record):
+    """What one entry of `data.train` gives to an epoch."""
+
+    name: str
+    rows: int  # with repeats
+    available_rows: int  # the training rows that it has
+    tokens: int
+    trained_tokens: int
+
+
 class DataSummary(Record):
     """What became of the rows."""
 
@@ -104,10 +114,12 @@ class DataSummary(Record):
     rows: RowCounts
     dropped: dict[str, int] = Field(default_factory=dict)  # by reason
     truncated: int = 0
+    truncated_fraction: float = 0.0  # the share of the kept rows' tokens that truncation loses
     tokens: int = 0  # in the training rows
     trained_tokens: int = 0  # those that carry loss
     lengths: dict[str, int] = Field(default_factory=dict)  # min, median, p95 and max tokens of a training row
     files: dict[str, str] = Field(default_factory=dict)  # the content hash of each data file
+    sources: list[SourceSummary] = Field(default_factory=list)  # where `data.train` has several
     warnings: list[str] = Field(default_factory=list)
 
 
@@ -145,6 +157,7 @@ class Training(StoredRecord):
 
 
 CLASS = "class"  # the name of the slices that are found by themselves
+SOURCE = "source"  # the name of the slices that the entries of `data.train` make
 FEWEST_GROUPS = 10  # the distinct rows that a bootstrap interval takes
 
 
@@ -154,6 +167,7 @@ class Classes(Record):
     kind: Literal["label", "tool", "field"]
     field: str | None = None
     counts: dict[str, int] = Field(default_factory=dict)  # rows, by class
+    free_sources: list[str] = Field(default_factory=list)  # those of a mixture whose answers are free text
 
 
 class FullPrompt(Record):

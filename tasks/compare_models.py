@@ -19,7 +19,7 @@ from ..reports.predictions import predictions_csv
 from ..store.comparisons import ComparisonFolder, EvalResult, ModelResult, RowsResult
 from ..store.files import write_text
 from ..store.prompt_defaults import prompt_defaults, shared_by
-from ..store.records import Scores
+from ..store.records import SOURCE, Scores
 from ..worker.comparison_metrics import score_answers
 from ..worker.entrants import Entrant, Part
 from ..worker.jobs import ComparisonMetricsJob
@@ -125,7 +125,10 @@ def _warnings(
         if entrant.run and ("group" in entrant.run.recipe().data.columns) != part.grouped_by_column:
             yield f"{name} was split by other groups than these rows have, so it may have been trained on some of them."
         system = prompt_defaults(entrant.run).system if entrant.run and part.set_name is None else None
-        if system and shared_by(row.content for row in entrant.rows(recipe, part)).system != system:
+        rows, main = entrant.rows(recipe, part) if system else [], recipe.data.source_names[recipe.data.main_source]
+        # The other sources of a mixture are meant to have system turns of their own.
+        rows = [row for row in rows if not recipe.data.is_mixture or row.slices.get(SOURCE, main) == main]
+        if rows and shared_by(row.content for row in rows).system != system:
             yield f"{name} was trained under a system turn that not all of these rows have."
     yield from tokenizer_warnings(scored.models)
 

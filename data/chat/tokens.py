@@ -1,5 +1,6 @@
 """Turns rendered turns into token ids, with the spans that carry loss."""
 
+import json
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
@@ -7,13 +8,14 @@ from typing import Any
 
 from ...errors import BadRow, UnusableRow, UserError
 from ...store.records import RowText
-from .messages import Message, is_trained
+from .messages import Message, is_trained, text_of
 from .template import Turn
 
 # A text of up to this many characters is tokenised whole. A tokenizer takes over 100 bytes for each character.
 _SHORT_TEXT = 50_000
 # The tokens just before a cut in the text may differ from those of the whole text. This many are not trusted.
 _MARGIN = 1_000
+_BLOCKS_COUNTED = 8  # of a text that is cut, each of _SHORT_TEXT characters
 # With fewer answers than this, rendering every prompt whole costs no more than the short cut.
 _MANY_ANSWERS = 6
 
@@ -24,6 +26,7 @@ TurnOf = Callable[[list[Message]], Turn]  # the last of these turns, behind the 
 class TokenSequence:
     ids: list[int] = field(default_factory=list)
     spans: list[tuple[int, int]] = field(default_factory=list)  # [start, end) of each run of labels
+    lost: int = field(default=0, compare=False, kw_only=True)  # about how many tokens after its end were cut
 
     @property
     def trained_tokens(self) -> int:
@@ -44,6 +47,13 @@ def enough_text(tokenizer: Any, text: str, limit: int, from_end: bool = False) -
             return part
         size *= 2
     return text
+
+
+def about_token_count(tokenizer: Any, text: str) -> int:
+    """In little memory and time, however long the text is. Some blocks of a very long one stand for the rest."""
+    starts = range(0, len(text), _SHORT_TEXT)
+    blocks = [text[start : start + _SHORT_TEXT] for start in starts[:: (len(starts) - 1) // _BLOCKS_COUNTED + 1 or 1]]
+    return round(sum(len(token_ids(tokenizer, block)) for block in blocks) * len(text) / max(sum(map(len, blocks)), 1))
 
 
 def token_count(count: int, whole: bool) -> str:
@@ -86,6 +96,7 @@ def dialogue_tokens(tokenizer: Any, messages: list[Message], turn_of: TurnOf, ma
     result = _spliced_turns(tokenizer, messages, answers, turn_of, max_length) if is_long else DialogueTokens()
     sequences = result.sequences
     done = sum(len(sequence.spans) for sequence in sequences)
+    last, lost = answers[done - 1] if done else 0, 0  # the last answer that is trained, and the tokens cut from answers
     for number, (previous, index) in list(enumerate(pairwise([0, *answers]), 1))[done:]:
         # A prompt gets shorter only at a question, where a template may drop the reasoning of a tool loop.
         if full and not _has_question(messages[previous:index]):
@@ -110,7 +121,16 @@ def dialogue_tokens(tokenizer: Any, messages: list[Message], turn_of: TurnOf, ma
             sequences.append(TokenSequence())
         sequences[-1].ids = ids[:max_length]
         sequences[-1].spans.append((max(len(prompt), 1), len(sequences[-1].ids)))
+        lost += max(len(ids) - max_length, 0) + about_token_count(tokenizer, turn.answer[len(text) :])
+        last = index
+    if result.cut:
+        sequences[-1].lost = lost + about_token_count(tokenizer, "\n".join(map(_all_text, messages[last + 1 :])))
     return result
+
+
+def _all_text(message: Message) -> str:
+    calls = [call.get("function") for call in message.get("tool_calls") or ()]
+    return text_of(message) + (json.dumps(calls, ensure_ascii=False, default=str) if calls else "")
 
 
 def _spliced_turns(
@@ -201,7 +221,8 @@ def text_sequence(
     cut = None
     if len(ids) > max_length:
         cut = f"the text has {token_count(len(ids), seen == text)} tokens, past the limit of {max_length:,}"
-    return TokenSequence(ids[:max_length], [(1, min(len(ids), max_length))]), cut
+    lost = max(len(ids) - max_length, 0) + about_token_count(tokenizer, text[len(seen) :])
+    return TokenSequence(ids[:max_length], [(1, min(len(ids), max_length))], lost=lost), cut
 
 
 def prompt_too_long(length: str, max_length: int) -> UnusableRow:

@@ -42,14 +42,14 @@ def shown_url(url: str) -> str:
     return re.sub(r"\?.*", "", url) if re.search(r"https?://|\?.*=", url, re.IGNORECASE) else url
 
 
-def download(url: str, split: str, cache: Path) -> tuple[Path, str]:
+def download(url: str, split: str, cache: Path, documents: bool = False) -> tuple[Path, str]:
     """The copy, a file or a folder, and the URL that it stands for."""
     filesystem, path = _open(url, split)
     home = cache / DOWNLOADS / value_hash(_SIGNATURE.sub("", url))
     with locked(home / ".lock", shown_url(url)):
         remove_partials(home)
         try:
-            files, is_file = _listing(filesystem, path, url)
+            files, is_file = _listing(filesystem, path, url, documents)
             copy = _copy(filesystem, files, home)
         except Exception as error:  # each file system has exceptions of its own
             raise (disk_full([cache]) if is_disk_full(error) else _explained(error, url, split)) from None
@@ -78,7 +78,7 @@ def _open(url: str, split: str) -> tuple[Any, str]:
     return filesystem, path
 
 
-def _listing(filesystem: Any, path: str, url: str) -> tuple[dict[str, dict[str, Any]], bool]:
+def _listing(filesystem: Any, path: str, url: str, documents: bool) -> tuple[dict[str, dict[str, Any]], bool]:
     """The files to copy, by their path in the copy; and whether `path` is itself a file."""
     is_web = path.startswith(("http://", "https://"))
     if glob.has_magic(path.partition("?")[0] if is_web else path):
@@ -91,7 +91,7 @@ def _listing(filesystem: Any, path: str, url: str) -> tuple[dict[str, dict[str, 
     else:
         root, listed = path.rstrip("/"), filesystem.find(path, detail=True)
     files = {name.removeprefix(root).lstrip("/"): name for name, info in listed.items() if info["type"] == "file"}
-    names = [str(name) for name in row_files(map(PurePosixPath, files))]
+    names = [str(name) for name in row_files(map(PurePosixPath, files), documents)]
     # A web server's index gives names only.
     details = {name: filesystem.info(files[name]) if is_web else listed[files[name]] for name in names}
     return {name: info | {"name": files[name]} for name, info in details.items()}, False

@@ -4,7 +4,7 @@ import logging
 import mimetypes
 import re
 import zlib
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from pathlib import Path, PurePath
 from typing import Literal
 
@@ -13,7 +13,8 @@ from .text_files import open_bytes
 
 logger = logging.getLogger(__name__)
 
-Format = Literal["json", "csv", "tsv", "text", "excel", "arrow"]  # "arrow" includes Parquet
+# "arrow" includes Parquet. "text" has a row a line, and a "document" is one row.
+Format = Literal["json", "csv", "tsv", "text", "document", "excel", "arrow"]
 
 FORMATS: dict[str, Format] = {
     ".jsonl": "json",
@@ -28,6 +29,8 @@ FORMATS: dict[str, Format] = {
     ".arrow": "arrow",
 }
 ENDINGS = ", ".join(FORMATS)
+MARKDOWN = ".md"
+ABOUT_MARKDOWN = " With data.long_text: split, a .md file is read as one document."
 
 _PAPERWORK = re.compile(
     r"(readme|licen[cs]es?|copying|notice|changelog|citation|sources)([-_.][^.]*)?\.(txt|md|rst)"
@@ -36,7 +39,7 @@ _PAPERWORK = re.compile(
 )
 
 
-def format_of(path: Path, name: str) -> Format:
+def format_of(path: Path, name: str, document_endings: Collection[str] = ()) -> Format:
     """By the first bytes where they settle it, and otherwise by the ending."""
     try:
         with open_bytes(path) as file:
@@ -50,11 +53,18 @@ def format_of(path: Path, name: str) -> Format:
         return "arrow"
     if start.startswith(b"PK\x03\x04") and (ending in FORMATS or ending in ("", ".xlsm", ".xls")):
         return "excel"
+    if ending in document_endings:
+        return "document"
     if ending in FORMATS:
         return FORMATS[ending]
     if start.lstrip(b"\xef\xbb\xbf \t\r\n").startswith((b"{", b"[")):
         return "json"
-    raise UserError(f"{name} is not in a format that can be read. Unpack it, or save it as one of {ENDINGS}.")
+    fix = ABOUT_MARKDOWN if ending == MARKDOWN else f" Unpack it, or save it as one of {ENDINGS}."
+    raise UserError(f"{name} is not in a format that can be read.{fix}")
+
+
+def is_markdown(path: PurePath) -> bool:
+    return _ending(path) == MARKDOWN
 
 
 def is_clutter(name: str) -> bool:
@@ -62,15 +72,17 @@ def is_clutter(name: str) -> bool:
     return name.startswith((".", "_", "~$")) or bool(_PAPERWORK.fullmatch(name))
 
 
-def row_files(paths: Iterable[PurePath]) -> list[PurePath]:
+def row_files(paths: Iterable[PurePath], documents: bool = False) -> list[PurePath]:
     """Those of `paths`, which are relative to a folder, that hold rows; in order."""
     visible = sorted(path for path in paths if not any(map(is_clutter, path.parts)))
     media = {path for path in visible if _is_media(path)}
     sidecars = {path.with_suffix(".json") for path in media if path.suffix.lower() == ".wav"}
-    if unknown := [path for path in visible if path not in media and _ending(path) not in FORMATS]:
+    endings = {*FORMATS, *([MARKDOWN] if documents else [])}
+    if unknown := [path for path in visible if path not in media and _ending(path) not in endings]:
         more = f" and {len(unknown) - 1} more" if len(unknown) > 1 else ""
-        logger.warning("Skipped %s%s: a data file's name ends in one of %s.", unknown[0], more, ENDINGS)
-    return [path for path in visible if _ending(path) in FORMATS and path not in sidecars]
+        fix = ABOUT_MARKDOWN if any(map(is_markdown, unknown)) else ""
+        logger.warning("Skipped %s%s: a data file's name ends in one of %s.%s", unknown[0], more, ENDINGS, fix)
+    return [path for path in visible if _ending(path) in endings and path not in sidecars]
 
 
 def _ending(path: PurePath) -> str:

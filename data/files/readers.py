@@ -4,10 +4,11 @@ import zlib
 from collections.abc import Collection, Iterator
 from typing import TextIO
 
-from ...errors import BadRow, UserError
+from ...errors import BadRow, UnusableRow, UserError
 from . import row_limits
 from .csv_rows import csv_rows, is_table
 from .excel_rows import excel_rows
+from .file_kinds import is_markdown
 from .json_rows import json_rows, opens_with_a_row
 from .row_limits import Found
 from .source_row import SourceRow
@@ -40,12 +41,27 @@ def _rows(file: DataFile, columns: Collection[str]) -> Iterator[Found]:
         yield from excel_rows(file.paths[0], file.name, columns)
     else:
         with open_text(file.paths[0], file.name) as text:
-            if file.format == "json" or opens_with_a_row(text, columns):
+            if file.format == "document" and is_markdown(file.paths[0]):
+                yield _document(text)
+            elif file.format == "json" or opens_with_a_row(text, columns):
                 yield from json_rows(text, file.name, columns)
-            elif file.format == "text":
+            elif file.format == "document" and not is_table(text, columns):
+                yield _document(text)
+            elif file.format in ("text", "document"):
                 yield from _text_rows(text, file.name, columns)
             else:
                 yield from csv_rows(text, file.name, columns, "\t" if file.format == "tsv" else ",")
+
+
+def _document(text: TextIO) -> Found:
+    """Without the blank lines around it, which editors add and remove unasked."""
+    whole = text.read(row_limits.MAX_ROW_CHARACTERS + 1)
+    if len(whole) > row_limits.MAX_ROW_CHARACTERS:
+        return 1, row_limits.too_large()
+    if not (whole := whole.replace("\ufeff", "").rstrip(BLANK)):
+        return 1, UnusableRow("empty document", "the file holds no text")
+    start = whole.rfind("\n", 0, len(whole) - len(whole.lstrip(BLANK))) + 1
+    return 1, {"text": whole[start:]}
 
 
 def _text_rows(text: TextIO, name: str, columns: Collection[str]) -> Iterator[Found]:

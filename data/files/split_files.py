@@ -3,6 +3,8 @@
 import re
 from pathlib import Path
 
+from .file_kinds import is_markdown
+
 _WORDS = {
     "train": {"train", "training"},
     "validation": {"validation", "valid", "val", "dev", "eval"},
@@ -32,8 +34,8 @@ def for_split(files: list[Path], root: Path, split: str, location: str) -> tuple
 
 
 def _split_of(path: Path) -> str | None:
-    """By the outermost folder or name that has a split's word."""
-    for part in path.parts:
+    """By the outermost folder or name that has a split's word. A page such as testing.md is named for its topic."""
+    for part in (path.parent if is_markdown(path) else path).parts:
         words = {word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", part)}
         if split := next((split for split, names in _WORDS.items() if words & names), None):
             return split

@@ -1,5 +1,6 @@
 """Turns a pair into two token sequences that begin with the same prompt, and the spans that are compared."""
 
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -46,6 +47,7 @@ class DPOEncoder(SequenceEncoder):
             tokens=len(chosen.ids) + len(rejected.ids) - len(prompt_ids(chosen)),
             trained_tokens=chosen.trained_tokens + rejected.trained_tokens,
             truncated=cut,
+            lost_tokens=chosen.lost + rejected.lost,
             warnings=tuple(dict.fromkeys(sides[0].warnings + sides[1].warnings)),
         )
 
@@ -73,9 +75,7 @@ class DPOEncoder(SequenceEncoder):
         if any(start >= len(sequence.ids) for sequence, _ in sides):
             raise UnusableRow("no answer", "one of its texts ends with the words that both begin with")
         return [
-            DialogueTokens(
-                [TokenSequence(sequence.ids, [(start, len(sequence.ids))])], cut and cut.removeprefix("the ")
-            )
+            DialogueTokens([replace(sequence, spans=[(start, len(sequence.ids))])], cut and cut.removeprefix("the "))
             for sequence, cut in sides
         ]
 

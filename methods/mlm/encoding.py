@@ -3,6 +3,7 @@
 import inspect
 import json
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from itertools import groupby
 from pathlib import Path
 from typing import Any
@@ -10,8 +11,9 @@ from typing import Any
 import pyarrow as pa
 from transformers import PreTrainedTokenizerBase
 
-from ...data.chat.tokens import decode, enough_text, length_limit, token_count
-from ...data.rows import Encoded
+from ...data.chat.tokens import about_token_count, decode, enough_text, length_limit, token_count, token_ids
+from ...data.rows import WINDOW, Encoded
+from ...data.windows import frame, room_between, window_ids, window_row
 from ...errors import UnusableRow, UserError
 from ...models.tokenizers import fit_to_model, load_tokenizer
 from ...recipes import MLMRecipe
@@ -32,18 +34,41 @@ class MLMEncoder:
         self.tokenizer = tokenizer
         self.special = special_ids(tokenizer)
         self.max_length = length_limit(tokenizer, recipe.data.max_length)
+        self.splits = recipe.data.long_text == "split"
 
     def encode(self, content: dict[str, Any]) -> Encoded:
-        text = enough_text(self.tokenizer, content["text"], self.max_length, self.tokenizer.truncation_side == "left")
-        ids, cut = self.tokenizer.encode(text, verbose=False), None
-        if len(ids) > self.max_length:
-            count = token_count(len(ids), text == content["text"])
-            cut = f"it has {count} tokens, past the limit of {self.max_length:,}"
-            ids = self.tokenizer.encode(text, truncation=True, max_length=self.max_length)
+        whole = content["text"]
+        if WINDOW in content:
+            before, after = frame(self.tokenizer, whole)
+            ids = window_ids(self.tokenizer, content)[: room_between(before, after, self.max_length)]
+            return self._encoded([*before, *ids, *after])
+        text = enough_text(self.tokenizer, whole, self.max_length, self.tokenizer.truncation_side == "left")
+        ids = self.tokenizer.encode(text, verbose=False)
+        if len(ids) <= self.max_length:
+            return self._encoded(ids)
+        if self.splits:
+            return self._in_windows(whole)
+        return replace(
+            self._encoded(self.tokenizer.encode(text, truncation=True, max_length=self.max_length)),
+            truncated=f"it has {token_count(len(ids), text == whole)} tokens, past the limit of {self.max_length:,}",
+            lost_tokens=max(about_token_count(self.tokenizer, whole) - self.max_length, len(ids) - self.max_length),
+        )
+
+    def _in_windows(self, text: str) -> Encoded:
+        """Each stands between the special tokens that every input of the model has, and which are never predicted."""
+        (before, after), ids = frame(self.tokenizer, text), token_ids(self.tokenizer, text)
+        room = room_between(before, after, self.max_length)
+        parts = [ids[start : start + room] for start in range(0, len(ids), room)]
+        # Where none has a token to mask, the first stays and gives the error.
+        parts = [part for part in parts if not self.special.issuperset(part)] or parts[:1]
+        windows = tuple((window_row(self.tokenizer, part), self._encoded([*before, *part, *after])) for part in parts)
+        return replace(windows[0][1], windows=windows)
+
+    def _encoded(self, ids: list[int]) -> Encoded:
         maskable = sum(token not in self.special for token in ids)
         if not maskable:
             raise UnusableRow("nothing to mask", "all of its tokens are special or unknown to the tokenizer")
-        return Encoded({"ids": ids}, tokens=len(ids), trained_tokens=maskable, truncated=cut)
+        return Encoded({"ids": ids}, tokens=len(ids), trained_tokens=maskable)
 
     def show(self, record: dict[str, Any]) -> RowText:
         """The trained spans are those that masks can fall on."""

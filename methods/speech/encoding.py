@@ -61,7 +61,7 @@ class SpeechEncoder:
         }
         # A file that is damaged after its header is found out now, and not in the middle of training.
         user_audio(record)
-        return Encoded(record, positions(record), positions(record), truncated)
+        return Encoded(record, positions(record), positions(record), truncated, lost_tokens=len(user) - frames)
 
     def show(self, record: dict[str, Any]) -> RowText:
         speaks = "".join("." if code == SILENCE else "#" for code in record["codes"][0])

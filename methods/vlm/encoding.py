@@ -79,7 +79,8 @@ class VLMEncoder:
             "hashes": [image_hash(location) for location in content["images"]],
         }
         trained = sum(sequence.trained_tokens for sequence in sequences)
-        return Encoded(record, max(len(sequence.ids) for sequence in sequences), trained, tokens.cut, tokens.warnings)
+        longest, lost = max(len(sequence.ids) for sequence in sequences), sequences[-1].lost
+        return Encoded(record, longest, trained, tokens.cut, tokens.warnings, lost)
 
     def show(self, record: dict[str, Any]) -> RowText:
         return show_sequences(self.tokenizer, list(sequences_of(record)))

@@ -25,7 +25,7 @@ def digest(rows):
         part.add(index, text_hash(row[0]), content, exchange, classes)
     whole = feed.Feed(len(rows), classes)
     whole.add(part)
-    return whole.digest(np.ones(len(rows), dtype=bool))
+    return whole.digest(every := np.ones(len(rows), dtype=bool), every)
 
 
 def turn(answer):

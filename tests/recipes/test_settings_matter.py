@@ -218,6 +218,7 @@ PROOFS = {
     "test_a_cut_answer_gets_no_end_token_and_a_row_without_room_for_one_is_dropped",
     "dpo data.max_length": "methods/dpo/test_dpo_rows.py::test_a_cut_answer_gets_no_end_token",
     "vlm data.max_length": "methods/vlm/test_vlm_encoding.py::test_no_length_limit_cuts_an_image_or_trains_its_tokens",
+    "data.long_text": "data/test_long_text.py::test_every_token_of_a_document_is_a_label_once_and_only_its_end_has_eos",
     "data.max_rows": Case(rows, 3),
     "data.max_bad_fraction": "data/test_preparation.py::test_too_many_bad_rows_stop_the_run",
     "data.max_age": "flows/test_retraining.py::test_a_dead_feed_is_a_failure",
@@ -457,6 +458,13 @@ def test_every_key_has_a_case_or_names_a_test_that_exists():
         if isinstance(proof, str):
             file, _, name = proof.partition("::")
             assert re.search(rf"^def {name}\(", (TESTS / file).read_text(encoding="utf-8"), re.MULTILINE), proof
+
+
+@pytest.mark.parametrize("method", RECIPES)
+def test_every_method_trains_on_a_mixture_with_repeated_rows(recipe, method):
+    prepared, training = trained(recipe(method, "data.train=[rows.jsonl, {path: rows.jsonl, weight: 0.75}]"))
+    assert training.steps == 2
+    assert len(prepared.data.split("train")) == 4 * prepare(recipe(method)).data.summary.rows.train
 
 
 def test_the_method_picks_the_trainer(recipe):

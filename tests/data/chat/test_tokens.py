@@ -33,9 +33,15 @@ def watched(tokenizer, monkeypatch):
 
 @pytest.mark.parametrize(
     ("name", "max_length", "growth"),
-    [("qwen2_5", 400, 1), ("qwen3", 400, 1), ("qwen2_5", 100_000, 12), ("qwen3", 100_000, 12), ("gptoss", 100_000, 12)],
+    [
+        ("qwen2_5", 400, 1.2),
+        ("qwen3", 400, 1.2),
+        ("qwen2_5", 100_000, 12),
+        ("qwen3", 100_000, 12),
+        ("gptoss", 100_000, 12),
+    ],
 )
-def test_ten_times_the_turns_cost_ten_times_the_work_and_turns_past_the_limit_none(
+def test_ten_times_the_turns_cost_ten_times_the_work_and_turns_past_the_limit_are_only_counted(
     name, max_length, growth, monkeypatch
 ):
     work = []
