@@ -1,12 +1,11 @@
-"""Finds out early, and in plain words, whether the configured Prefect server answers."""
+"""Finds out early, and in plain words, whether the configured Prefect server answers. With none, it starts one."""
 
 import atexit
 import logging
 import os
-import signal
+import socket
 import subprocess
 import sys
-import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -16,18 +15,42 @@ from ..errors import TuneyardError
 
 logger = logging.getLogger(__name__)
 
+_EMBEDDED = {
+    "PYTHONUNBUFFERED": "1",
+    # Whoever saves a block registers its type. With the memo on, Prefect would note the types as registered.
+    "PREFECT_SERVER_REGISTER_BLOCKS_ON_START": "false",
+    "PREFECT_SERVER_MEMOIZE_BLOCK_AUTO_REGISTRATION": "false",
+}
+
 
 def require_server() -> None:
-    from prefect.settings import get_current_settings
+    with starting_server():
+        pass
 
+
+@contextmanager
+def starting_server() -> Iterator[None]:
+    """The server answers after the block. An embedded one starts up meanwhile, so import the flows in it."""
+    from prefect.settings import Settings
+
+    # Unlike `get_current_settings`, this imports little of Prefect.
+    settings = Settings()
+    if settings.api.url:
+        yield
+        _check_answer(settings.api.url)
+        return
+    if not settings.server.ephemeral.enabled:
+        raise TuneyardError("Prefect's embedded server is turned off. Set PREFECT_API_URL to a server of your own.")
+    log = settings.home / "embedded-server.log"
+    url = _start_embedded_server(log)
+    yield
+    logger.info("Starting Prefect's embedded server. Set PREFECT_API_URL to use your own.")
+    _use_embedded_server(url, settings.server.ephemeral.startup_timeout_seconds, log)
+
+
+def _check_answer(url: str) -> None:
     from ..tasks.runtime.server import server_answers
 
-    url = get_current_settings().api.url
-    if not url:
-        logger.info("Starting Prefect's embedded server. Set PREFECT_API_URL to use your own.")
-        _start_watchdog()
-        _start_embedded_server()
-        return
     if not server_answers():
         raise TuneyardError(
             f"The Prefect server at {urlsplit(url).netloc.rpartition('@')[2]} does not answer. Start it with "
@@ -35,59 +58,36 @@ def require_server() -> None:
         )
 
 
-def _start_embedded_server() -> None:
-    """Prefect would start it at the first request, and let it print its tracebacks in our terminal."""
-    import httpx
-    from prefect.server.api.server import SubprocessASGIServer
-    from prefect.settings import get_current_settings
+def _start_embedded_server(log: Path) -> str:
+    """Prefect would start it only at the first request, after importing the whole server in this process too."""
+    log.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    with socket.create_server(("127.0.0.1", 0)) as listener, log.open("ab") as output:
+        # In a session of its own, so that after Ctrl-C it is still there to hear how the flow ended.
+        server = subprocess.Popen(
+            [sys.executable, "-P", "-m", f"{__package__}.embedded_server", str(listener.fileno())],
+            env={**os.environ, **_EMBEDDED},
+            stdin=subprocess.PIPE,
+            stdout=output,
+            stderr=subprocess.STDOUT,
+            pass_fds=[listener.fileno()],
+            start_new_session=True,
+        )
+        # Prefect sends its last logs and events before any `atexit` handler runs.
+        atexit.register(server.communicate)
+        return f"http://127.0.0.1:{listener.getsockname()[1]}/api"
 
-    if not get_current_settings().server.ephemeral.enabled:
-        raise TuneyardError("Prefect's embedded server is turned off. Set PREFECT_API_URL to a server of your own.")
-    log = get_current_settings().home / "embedded-server.log"
+
+def _use_embedded_server(url: str, seconds: float, log: Path) -> None:
+    import httpx
+    from prefect.context import refresh_global_settings_context
+
     try:
-        with _output_to(log), _out_of_reach_of_ctrl_c():
-            SubprocessASGIServer().start()
-    except (RuntimeError, httpx.HTTPError):
+        # The socket already listens, so the request waits until the server is ready or has ended.
+        httpx.get(f"{url}/health", timeout=seconds, trust_env=False).raise_for_status()
+    except httpx.HTTPError:
         raise TuneyardError(
             f"Prefect's embedded server did not start; see {log}. On a busy machine, run again or raise "
             "PREFECT_SERVER_EPHEMERAL_STARTUP_TIMEOUT_SECONDS. Or set PREFECT_API_URL to a server of your own."
         ) from None
-
-
-@contextmanager
-def _output_to(log: Path) -> Iterator[None]:
-    """A process that is started in the block keeps `log` as its standard output and error."""
-    log.parent.mkdir(parents=True, exist_ok=True)
-    ours = {stream: os.dup(stream) for stream in (1, 2)}
-    try:
-        with log.open("ab") as file:
-            for stream in ours:
-                os.dup2(file.fileno(), stream)
-        yield
-    finally:
-        for stream, copy in ours.items():
-            os.dup2(copy, stream)
-            os.close(copy)
-
-
-@contextmanager
-def _out_of_reach_of_ctrl_c() -> Iterator[None]:
-    """A terminal sends Ctrl-C to our children too, but a flow needs its server to record that it stopped.
-
-    A process that is started in the block inherits this thread's signal mask. Another thread takes ours meanwhile.
-    """
-    over = threading.Event()
-    threading.Thread(target=over.wait, daemon=True).start()
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
-    try:
-        yield
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, before)
-        over.set()
-
-
-def _start_watchdog() -> None:
-    command = [sys.executable, "-P", "-m", f"{__package__}.watchdog"]
-    watchdog = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, start_new_session=True)
-    # Registered before Prefect's own handler, so it runs after that has stopped the server in good order.
-    atexit.register(watchdog.communicate)
+    os.environ["PREFECT_API_URL"] = url
+    refresh_global_settings_context()

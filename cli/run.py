@@ -3,17 +3,21 @@
 import os
 import sys
 from argparse import Namespace
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from .. import examples
-from ..errors import UserError
+from ..errors import TuneyardError, UserError
+from ..launch import warm
 from ..recipes import Recipe
+from ..recipes.fields import flattened
 from ..recipes.loading import build_recipe, read_recipe
 from ..recipes.methods import recipe_class
+from ..recipes.secrets import sealed
 from ..reports.summary import summarise
-from ..store.runs import Run
-from .prefect_server import require_server
+from ..store.runs import ReleaseLine, Run
+from .prefect_server import starting_server
 from .summary import print_result
 from .terminal import log_plainly, print_json, quiet_libraries
 
@@ -37,14 +41,16 @@ def run_flow(recipe: Recipe, as_json: bool, retrain: bool, **parameters: Any) ->
 def call_flow(name: str | None, recipe: Recipe, **parameters: Any) -> Any:
     """`name` is that of a flow that takes any method. Without it, the method's own flow is called."""
     quiet_libraries()
-    import httpx
-    from prefect.exceptions import PrefectHTTPStatusError
+    if not _repeats_last_run(recipe) or parameters.get("fresh"):
+        warm.start_early(recipe)
+    with starting_server():
+        import httpx
+        from prefect.exceptions import PrefectHTTPStatusError
 
-    from .. import flows
-    from ..flows.pipeline import flow_of
+        from .. import flows
+        from ..flows.pipeline import flow_of
 
-    log_plainly()
-    require_server()
+        log_plainly()
     flow: Any = getattr(flows, f"{name}_flow") if name else flow_of(recipe.method)
     try:
         return flow(recipe, **parameters)
@@ -57,6 +63,15 @@ def call_flow(name: str | None, recipe: Recipe, **parameters: Any) -> Any:
         what = f"answered with error {status}" if status else "has gone away"
         print(f"Error: The Prefect server {what}. {_NOTHING_LOST}", file=sys.stderr, flush=True)
         os._exit(1)  # at a normal exit, Prefect would try each unsent event for minutes more
+
+
+def _repeats_last_run(recipe: Recipe) -> bool:
+    """A guess that no job will be needed. A wrong one costs a few seconds, and changes nothing else."""
+    with suppress(TuneyardError, OSError, ValueError):
+        last = max(ReleaseLine.of(recipe).all_runs(), key=lambda run: run.recipe_file.stat().st_mtime)
+        asked, stored = flattened(sealed(recipe).model_dump(exclude_defaults=True)), last.recipe().model_dump()
+        return last.report.is_file() and asked.items() <= flattened(stored).items()
+    return False
 
 
 def example_recipe(method: str) -> Path:

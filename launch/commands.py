@@ -28,6 +28,8 @@ _ENV = {
     "HF_DATASETS_DISABLE_PROGRESS_BARS": "1",
     "TOKENIZERS_PARALLELISM": "false",
 }
+# What `accelerate launch` would tell one process. The trainer chooses its precision itself.
+_WITHOUT_LAUNCHER = {"ACCELERATE_MIXED_PRECISION": "no", "ACCELERATE_DYNAMO_BACKEND": "NO"}
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,7 @@ class Command:
     processes: int = 1  # over all machines
     accelerate: dict[str, Any] = field(default_factory=dict)  # its config; empty for a plain Python process
     meeting_place: Path | None = None  # where other machines find the job
+    may_fork: bool = False  # whether a fork of the warm process will do for a new process
 
     def arguments(self, job_folder: Path) -> list[str]:
         worker = ["-m", _WORKER, str(job_folder)]
@@ -48,7 +51,7 @@ class Command:
 
 
 def plain_command(recipe: Recipe) -> Command:
-    return Command(_ENV | step_env(recipe))
+    return Command(_ENV | _threads(1) | step_env(recipe), may_fork=True)
 
 
 @contextmanager
@@ -85,7 +88,13 @@ def leased_command(topology: Topology) -> Iterator[Command]:
             if topology.sharded and "MALLOC_MMAP_THRESHOLD_" not in os.environ:
                 # glibc would keep the holes that gathered layers leave between the shards.
                 env.setdefault("MALLOC_MMAP_THRESHOLD_", str(2**20))
-        if "OMP_NUM_THREADS" not in os.environ:
-            # Left alone, the launcher gives each process one thread.
-            env.setdefault("OMP_NUM_THREADS", str(max(1, usable_cores() // processes)))
-        yield Command(env, processes * topology.machines, topology.accelerate_config(processes, port))
+        env = _threads(processes) | env
+        if processes * topology.machines > 1 or topology.own_config:
+            yield Command(env, processes * topology.machines, topology.accelerate_config(processes, port))
+        else:
+            yield Command(env | _WITHOUT_LAUNCHER, may_fork=True)
+
+
+def _threads(processes: int) -> dict[str, str]:
+    """Left alone, the launcher gives each process one thread, and torch ignores a container's quota."""
+    return {} if "OMP_NUM_THREADS" in os.environ else {"OMP_NUM_THREADS": str(max(1, usable_cores() // processes))}

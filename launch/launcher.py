@@ -6,6 +6,7 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext, suppress
+from dataclasses import replace
 from pathlib import Path
 
 from .. import errors
@@ -34,6 +35,8 @@ class StopRequested(BaseException):
 def launch(jobs: Sequence[Job], command: Command, log: Path, secrets: Mapping[str, str], show: ShowProgress) -> None:
     """Run the first job, then the others if they can be. The subprocess's own output is appended to `log`."""
     job, *later = jobs
+    if job.kind.endswith("metrics"):
+        command = replace(command, may_fork=False)  # it would wait for libraries that it does not need
     while True:
         try:
             return _launch(Assignment(jobs=[job, *later], processes=command.processes), command, log, secrets, show)

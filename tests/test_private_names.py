@@ -19,7 +19,6 @@ WORDS_IN_SOURCES = [
     ("transformers.distributed.fsdp", '"_is_fsdp_managed_module"'),
     ("transformers.modeling_utils", "backend=backend)"),
     ("transformers.utils.chat_template_utils", "def _get_template_variables("),
-    ("prefect.server.api.server", '"uvicorn",'),
 ]
 
 

@@ -1,4 +1,4 @@
-"""The flow script as a user starts it: real subprocesses, under `accelerate launch`."""
+"""The flow script as a user starts it: with real subprocesses."""
 
 import json
 import os
@@ -6,7 +6,6 @@ import signal
 import subprocess
 import sys
 import time
-from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -43,11 +42,6 @@ def wait_for(condition, process):
         time.sleep(0.05)
 
 
-def launches_training(flow):
-    with suppress(psutil.Error):  # an earlier step's process has just ended
-        return any("accelerate.commands.launch" in child.cmdline() for child in psutil.Process(flow.pid).children())
-
-
 def still_running(processes):
     _, alive = psutil.wait_procs(processes, timeout=20)
     return [process for process in alive if process.status() != psutil.STATUS_ZOMBIE]
@@ -64,16 +58,18 @@ def test_ctrl_c_saves_a_kill_leaves_no_process_and_the_run_ends_as_if_undisturbe
     flow = start(tmp_path, *settings)
     wait_for(saved, flow)
     family = psutil.Process(flow.pid).children(recursive=True)
-    assert any("accelerate.commands.launch" in member.cmdline() for member in family)
+    # The warm process, and its fork that trains.
+    assert sum("tuneyard.worker.warm" in member.cmdline() for member in family) == 2
     flow.send_signal(signal.SIGINT)
     _, errors = flow.communicate()
     assert (flow.returncode, "Traceback" in errors, still_running(family)) == (130, False, [])
-    assert "which is saved" in next(tmp_path.glob("runs/colours/*/train.log")).read_text()
+    log = next(tmp_path.glob("runs/colours/*/train.log"))
+    assert "which is saved" in log.read_text()
 
     earlier = saved()
     with line_to(prefect_server) as url:
         flow = start(tmp_path, *settings, env=os.environ | {"PREFECT_API_URL": url})
-        wait_for(lambda: launches_training(flow), flow)
+        wait_for(lambda: log.read_text().count("with this recipe:") == 2, flow)
     # Training goes on while the server is away.
     wait_for(lambda: saved() != earlier, flow)
     family = psutil.Process(flow.pid).children(recursive=True)

@@ -47,7 +47,13 @@ def test_metrics_take_one_free_gpu_if_one_of_them_is_a_reward_model(sft_recipe):
         assert "CUDA_VISIBLE_DEVICES" not in plain.env
 
 
-def test_runs_at_once_share_no_gpu_or_port_and_one_too_many_waits(sft_recipe):
+def test_runs_at_once_share_no_port(sft_recipe):
+    recipe = sft_recipe("compute.processes=2", "compute.env.ACCELERATE_USE_CPU=1")
+    with training_command(recipe) as first, training_command(recipe) as second:
+        assert first.accelerate["main_process_port"] != second.accelerate["main_process_port"]
+
+
+def test_runs_at_once_share_no_gpu_and_one_too_many_waits(sft_recipe):
     one, rest, late = sft_recipe("compute.env.CUDA_VISIBLE_DEVICES=1"), sft_recipe(), []
 
     def third():
@@ -57,7 +63,7 @@ def test_runs_at_once_share_no_gpu_or_port_and_one_too_many_waits(sft_recipe):
     with training_command(one) as first:
         with training_command(rest) as second:
             assert (gpus(first), gpus(second), second.processes) == ("1", "GPU-a,GPU-c", 2)
-            assert first.accelerate["main_process_port"] != second.accelerate["main_process_port"]
+            assert (first.accelerate, first.may_fork, second.may_fork) == ({}, True, False)
             waiting = threading.Thread(target=third)
             waiting.start()
             waiting.join(0.5)

@@ -4,6 +4,7 @@ import io
 import json
 import logging
 import os
+import re
 import sys
 from contextlib import redirect_stderr, redirect_stdout, suppress
 from dataclasses import dataclass
@@ -99,6 +100,8 @@ def tuneyard(tmp_path, monkeypatch):
     from tuneyard.cli.main import main
 
     monkeypatch.chdir(tmp_path)
+    # Most of these commands start no process.
+    monkeypatch.setattr("tuneyard.launch.warm.start_early", lambda recipe: None)
 
     def run(*arguments, stdin=""):
         out, err = io.StringIO(), io.StringIO()
@@ -116,6 +119,14 @@ def tuneyard(tmp_path, monkeypatch):
         return Outcome(end.value.code, out.getvalue(), err.getvalue())
 
     return run
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _one_warm_process():
+    """pytest names the current test in the environment, which would give each test a warm process of its own."""
+    from tuneyard.launch import warm
+
+    warm._READ_LATER = re.compile(f"{warm._READ_LATER.pattern}|PYTEST_CURRENT_TEST")
 
 
 @pytest.fixture(autouse=True)
