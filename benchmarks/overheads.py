@@ -2,7 +2,8 @@
 
     python benchmarks/overheads.py [runs] [preparation] [forecasts] [batches]     # by default, all of them
 
-runs: a tiny run against the plain TRL script, and a fully cached run, with a Prefect server running.
+runs: a tiny run against the plain TRL script, and a fully cached run. Each with a Prefect server running and with none,
+  and the tiny run also as the first on a machine, which makes Prefect's database. Medians of three rounds.
 preparation: the time and memory to prepare 100,000 and 1,000,000 rows.
 forecasts: `tuneyard check --time` against the run that follows it.
 batches: the time and memory of steps of one and of four long rows.
@@ -18,6 +19,7 @@ import time
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 import psutil
@@ -36,19 +38,38 @@ from support.servers import prefect_server_at, unused_port
 
 Values = dict[str, Any]
 
+_ROUNDS = 3
+
 
 def runs(folder: Path) -> Iterator[Values]:
     rows, model = tiny.write_rows(folder / "rows.jsonl", tiny.colour_rows(200)), tiny.save_model(folder / "model")
     values = {"model": {"name": str(model)}, "data": {"train": str(rows)}, "train": {"batch_size": 8, "max_steps": 10}}
     recipe = write_recipe(values, ["data.validation_fraction=0.05", "data.test_fraction=0.1"], folder)
-    url = f"http://127.0.0.1:{unused_port()}/api"
-    os.environ.update(PREFECT_HOME=str(folder), PREFECT_API_URL=url)
+    rounds = [_time_runs(recipe, folder / f"round-{number}") for number in range(_ROUNDS)]
+    seconds = {name: median(one[name] for one in rounds) for name in rounds[0]}
+    yield {name: round(value, 1) for name, value in seconds.items()}
+    yield {
+        f"{name}_over_trl": round(seconds[name] - seconds["trl"], 1)
+        for name in ("with_server", "no_server", "no_server_first_time")
+    }
+
+
+def _time_runs(recipe: Path, folder: Path) -> dict[str, float]:
+    def run(output: str) -> Values:
+        return timed(*TUNEYARD, "run", recipe, f"output_dir={folder / output}", "--json")
+
+    folder.mkdir()
+    os.environ["PREFECT_HOME"] = str(folder)
+    os.environ.pop("PREFECT_API_URL", None)
+    found = {"no_server_first_time": run("first"), "no_server": run("alone"), "no_server_cached": run("alone")}
+    os.environ["PREFECT_API_URL"] = url = f"http://127.0.0.1:{unused_port()}/api"
     with prefect_server_at(url, folder):
-        first, cached = (timed(*TUNEYARD, "run", recipe, "--json") for _ in range(2))
+        found |= {"with_server": run("served"), "with_server_cached": run("served")}
     del os.environ["PREFECT_API_URL"]
-    (folder / "job.json").write_text(json.dumps(stock_job(Run(Path(first["run_dir"])))), encoding="utf-8")
-    stock = timed(*STOCK, folder / "job.json", "default")
-    yield {name: round(one["command_seconds"], 1) for name, one in (("run", first), ("cached", cached), ("trl", stock))}
+    job = folder / "job.json"
+    job.write_text(json.dumps(stock_job(Run(Path(found["with_server"]["run_dir"])))), encoding="utf-8")
+    found["trl"] = timed(*STOCK, job, "default")
+    return {name: one["command_seconds"] for name, one in found.items()}
 
 
 def preparation(folder: Path) -> Iterator[Values]:

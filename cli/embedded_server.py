@@ -6,6 +6,7 @@ import signal
 import socket
 import sys
 import threading
+import time
 import traceback
 from typing import Any
 
@@ -26,7 +27,7 @@ def main() -> None:
         for server in _servers:
             server.should_exit = True
         # A server that has started ends this process itself, once it has stored the last events.
-        threading.Event().wait(_SECONDS_TO_STOP if _servers else 0)
+        time.sleep(_SECONDS_TO_STOP if _servers else 0)
         os._exit(0)
 
 

@@ -31,10 +31,9 @@ def require_server() -> None:
 @contextmanager
 def starting_server() -> Iterator[None]:
     """The server answers after the block. An embedded one starts up meanwhile, so import the flows in it."""
-    from prefect.settings import Settings
+    from prefect.settings import get_current_settings
 
-    # Unlike `get_current_settings`, this imports little of Prefect.
-    settings = Settings()
+    settings = get_current_settings()
     if settings.api.url:
         yield
         _check_answer(settings.api.url)

@@ -10,10 +10,10 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-import psutil
 import torch
 from accelerate import PartialState
 
+from ..data.cores import usable_memory
 from ..errors import UserError
 from ..recipes.base import ModelSettings
 from .gpus import asks_for_the_cpu, expects_a_gpu
@@ -106,11 +106,7 @@ def memory_bytes(device: torch.device) -> int:
     """The memory that one process can count on: its GPU's, or its share of the machine's or the container's."""
     if device.type == "cuda":
         return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
-    limits = [psutil.virtual_memory().total]
-    for file in (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes")):
-        if file.exists() and (text := file.read_text().strip()).isdecimal():
-            limits.append(int(text))
-    return min(limits) // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    return usable_memory() // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
 
 
 def peak_memory_bytes(device: torch.device) -> int:

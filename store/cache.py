@@ -37,6 +37,10 @@ def fit_log(recipe: Recipe) -> Path:
     return cache_folder(recipe) / "fit.log"
 
 
+def fit_file(recipe: Recipe, key: str) -> Path:
+    return cache_folder(recipe) / "fits" / f"{key}.json"
+
+
 def audio_codes_file(recipe: Recipe, key: str) -> Path:
     return cache_folder(recipe) / "codes" / f"{key}.json"
 

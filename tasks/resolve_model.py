@@ -2,15 +2,18 @@
 
 import logging
 import tempfile
+from importlib.metadata import version
 from pathlib import Path
 
+from ..data.cores import usable_memory
 from ..errors import UserError
 from ..launch.commands import plain_command
 from ..launch.converters import check_architecture
-from ..launch.topology import topology_of
+from ..launch.topology import Topology, topology_of
 from ..models.sources import fill_defaults, has_large_model, lacks_weights, resolve_start
 from ..recipes import Recipe
-from ..store.cache import fit_log
+from ..store.cache import fit_file, fit_log
+from ..store.files import value_hash
 from ..store.records import StartingModel
 from ..store.runs import ReleaseLine
 from ..worker.jobs import Fit, FitJob
@@ -41,6 +44,27 @@ def resolve_model(recipe: Recipe) -> tuple[Recipe, StartingModel]:
 def _needs_sharding(recipe: Recipe, start: StartingModel) -> bool:
     """Whether the model must be sharded although the recipe does not say so. Refuses one that cannot fit."""
     topology, releases = topology_of(recipe), ReleaseLine.of(recipe)
+    note = fit_file(recipe, _fit_key(recipe, start, topology))
+    known = Fit.read_if_present(note)
+    fit = known or _check_fit(recipe, start, topology)
+    if fit.shortage:
+        # A run that was trained on a larger machine may only be scored, judged or published here.
+        if not any(run.training() and run.info().start.base.commit == start.base.commit for run in releases.runs()):
+            raise UserError(fit.shortage)
+        logger.warning("%s", fit.shortage)
+    if not known:
+        fit.write(note)
+    return fit.sharded and not topology.sharded
+
+
+def _fit_key(recipe: Recipe, start: StartingModel, topology: Topology) -> str:
+    sources = (start.base, start.tokenizer, start.adapter, *start.others.values())
+    machine = (topology.gpus, topology.planned_processes, topology.machines, topology.sharded, usable_memory())
+    commits = [source and source.commit for source in sources]
+    return value_hash(version("tuneyard"), recipe.model_dump(mode="json"), commits, machine)
+
+
+def _check_fit(recipe: Recipe, start: StartingModel, topology: Topology) -> Fit:
     with tempfile.TemporaryDirectory(prefix="tuneyard-fit-") as folder:
         job = FitJob(
             recipe=recipe,
@@ -51,10 +75,4 @@ def _needs_sharding(recipe: Recipe, start: StartingModel) -> bool:
             out=Path(folder) / "fit.json",
         )
         run_jobs([job], plain_command(recipe), fit_log(recipe))
-        fit = Fit.model_validate_json(job.out.read_bytes())
-    if fit.shortage:
-        # A run that was trained on a larger machine may only be scored, judged or published here.
-        if not any(run.training() and run.info().start.base.commit == start.base.commit for run in releases.runs()):
-            raise UserError(fit.shortage)
-        logger.warning("%s", fit.shortage)
-    return fit.sharded and not topology.sharded
+        return Fit.read(job.out)

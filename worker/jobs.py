@@ -15,7 +15,7 @@ from ..recipes.user_code import import_object
 from ..store.files import value_hash
 from ..store.identity import starting_model_key, validation_key
 from ..store.prepared import PreparedData, PreparedRows, PreparedSet
-from ..store.records import ModelSource, Progress, PromptDefaults, Record, Scores, StartingModel, Training
+from ..store.records import ModelSource, Progress, PromptDefaults, Record, Scores, StartingModel, StoredRecord, Training
 from ..store.replies import ReplyCache
 from ..store.runs import Run
 from .entrants import Entrant, Part
@@ -153,7 +153,7 @@ class FitJob(_Job):
     out: Path
 
 
-class Fit(Record):
+class Fit(StoredRecord):
     """What a FitJob finds."""
 
     sharded: bool

@@ -6,18 +6,27 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
-from prefect.server.api.server import SubprocessASGIServer
-from prefect.settings import PREFECT_HOME, PREFECT_SERVER_EPHEMERAL_ENABLED, temporary_settings
+import httpx
+import psutil
 
 from support.steps import tuneyard_process
-from tuneyard.cli import prefect_server
+from support.worker import eventually
 from tuneyard.cli.terminal import log_plainly
 
 RECIPE = "model: {name: ./none}\ndata: {train: none.csv}"
-# Like uvicorn, it sets a handler of its own, so ignoring the signal would not be handed on.
-SERVER = "import signal, sys; signal.signal(signal.SIGINT, lambda *_: sys.exit(1)); print(flush=True); sys.stdin.read()"
+COMMAND = """
+import signal, sys
+from prefect.settings import get_current_settings
+from tuneyard.cli.prefect_server import require_server
+require_server()
+for number in (signal.SIGINT, signal.SIGTERM):
+    signal.signal(number, lambda *_: None)
+print(get_current_settings().api.url, flush=True)
+sys.stdin.read()
+"""
 
 
 def run(tmp_path, **settings):
@@ -61,17 +70,16 @@ def test_prefects_count_of_unsent_events_is_not_shown(monkeypatch, capsys):
     assert capsys.readouterr().err == "Warning: from other\n"
 
 
-def test_ctrl_c_reaches_the_command_and_not_its_server(monkeypatch, tmp_path):
-    started = []
-
-    def start(self):
-        started.append(subprocess.Popen([sys.executable, "-c", SERVER], stdin=subprocess.PIPE, stdout=subprocess.PIPE))
-
-    monkeypatch.setattr(SubprocessASGIServer, "start", start)
-    with temporary_settings({PREFECT_HOME: tmp_path, PREFECT_SERVER_EPHEMERAL_ENABLED: True}):
-        prefect_server._start_embedded_server()
-    with started[0] as server:
-        server.stdout.readline()
-        server.send_signal(signal.SIGINT)
-    assert server.returncode == 0
-    assert signal.SIGINT not in signal.pthread_sigmask(signal.SIG_BLOCK, ())
+def test_a_signal_to_the_whole_group_spares_the_embedded_server_and_it_ends_with_its_command(tmp_path):
+    env = {name: value for name, value in os.environ.items() if name != "PREFECT_API_URL"}
+    options = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "start_new_session": True}
+    with subprocess.Popen([sys.executable, "-c", COMMAND], env=env | {"PREFECT_HOME": str(tmp_path)}, **options) as one:
+        url = one.stdout.readline().strip()
+        (server,) = psutil.Process(one.pid).children()
+        for number in (signal.SIGINT, signal.SIGTERM):
+            os.killpg(one.pid, number)
+        server.terminate()  # as Slurm and systemd do, to every process
+        time.sleep(1)
+        assert httpx.post(f"{url}/flow_runs/count", timeout=60).json() == 0
+        one.kill()
+    eventually(lambda: not server.is_running() or server.status() == psutil.STATUS_ZOMBIE, seconds=20)

@@ -90,3 +90,13 @@ def test_auto_shards_only_what_does_not_fit(inline_jobs, sft_recipe, tmp_path, m
     model = without_weights(tmp_path / "model", LLAMA_1B)
     recipe, _ = resolve_model(sft_recipe(f"model.name={model}", "compute.processes=8", f"compute.strategy={asked}"))
     assert recipe.compute.strategy == strategy
+
+
+def test_the_fit_is_checked_once_for_the_same_recipe_and_machine(inline_jobs, sft_recipe, tmp_path, monkeypatch):
+    monkeypatch.setattr(hardware, "memory_bytes", lambda device: 64 * 10**9)
+    recipe = sft_recipe(f"model.name={without_weights(tmp_path / 'model', LLAMA_1B)}", "compute.processes=8")
+    assert [resolve_model(recipe)[0].compute.strategy for _ in range(2)] == ["fsdp", "fsdp"]
+    assert inline_jobs == ["fit"]
+    monkeypatch.setattr(hardware, "memory_bytes", lambda device: 256 * 10**9)
+    monkeypatch.setattr("tuneyard.tasks.resolve_model.usable_memory", lambda: 256 * 10**9)
+    assert resolve_model(recipe)[0].compute.strategy == "auto"

@@ -71,7 +71,7 @@ class Prepared:
         return [self.run.scores(job.key(job.plan.test.scores_key, role)) for role in job.plan.roles]
 
     def train_in_subprocess(self):
-        """Under `accelerate launch`, on `compute.processes` processes."""
+        """As the flow starts it, on `compute.processes` processes."""
         from tuneyard.launch.commands import training_command
         from tuneyard.launch.launcher import launch
 
