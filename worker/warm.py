@@ -72,7 +72,7 @@ def _fork_on_request(requests: socket.socket) -> Path | None:
     """In a fork it returns the job's folder. Here it returns None, once no job is left and none is to come."""
     forks: dict[int, Connection] = {}
     listening = select.poll()
-    listening.register(requests)
+    listening.register(requests, select.POLLIN)
     while True:
         for pid in list(forks):
             ended, status = os.waitpid(pid, os.WNOHANG)
