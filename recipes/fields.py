@@ -226,6 +226,11 @@ def listed_sections_of(annotation: Any) -> type[Settings] | None:
     return None
 
 
+def is_by_place(value: Any) -> bool:
+    """Whether a table names entries of a list, as a sweep's key data.train.1.weight does."""
+    return isinstance(value, dict) and bool(value) and all(str(key).isdecimal() for key in value)
+
+
 def anchored(values: dict[str, Any], settings: type[Settings], folder: Path) -> dict[str, Any]:
     """`values` with every relative path resolved against `folder`. Hub ids and URLs stay as they are."""
     return with_locations(values, settings, lambda key, value, anchor: anchor.resolve(value, folder))
@@ -253,7 +258,13 @@ def with_locations(
                 name: with_locations(one, named, change, f"{prefix}{key}.{name}.") if isinstance(one, dict) else one
                 for name, one in value.items()
             }
-        if (listed := listed_sections_of(field.annotation)) and isinstance(value, list | dict):
+        listed = listed_sections_of(field.annotation)
+        if listed and is_by_place(value):
+            result[key] = {
+                place: with_locations(one, listed, change, f"{prefix}{key}.{place}.") if isinstance(one, dict) else one
+                for place, one in value.items()
+            }
+        elif listed and isinstance(value, list | dict):
             result[key] = value = [
                 with_locations(one, listed, change, f"{prefix}{key}.{number}.") if isinstance(one, dict) else one
                 for number, one in enumerate(value if isinstance(value, list) else [value])

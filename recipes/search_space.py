@@ -2,13 +2,12 @@
 
 import math
 from dataclasses import dataclass
-from functools import reduce
 from itertools import islice, product
 from typing import Any, TypeVar
 
 from ..errors import UserError
 from .base import Recipe
-from .fields import flattened, nested
+from .fields import flattened, is_by_place, nested
 from .loading import build_recipe
 from .secrets import secret_values, with_secret_values
 
@@ -105,7 +104,15 @@ def own_choice(recipe: Recipe, space: Space) -> Choice | None:
 
 def value_of(recipe: Recipe, key: str) -> Any:
     values: Any = recipe.model_dump()
-    return reduce(lambda table, part: table.get(part) if isinstance(table, dict) else None, key.split("."), values)
+    for part in key.split("."):
+        values = _by_place(values) if isinstance(values, list) else values
+        values = values.get(part) if isinstance(values, dict) else None
+    return values
+
+
+def _by_place(sources: list[Any]) -> dict[str, Any]:
+    """The entries of `data.train` as tables."""
+    return {str(place): one if isinstance(one, dict) else {"path": one} for place, one in enumerate(sources)}
 
 
 def _require_searchable(key: str, value: Any) -> None:
@@ -127,6 +134,10 @@ def _with_any_others(recipe: R, key: str, value: Any, ends: dict[str, list[Any]]
 
 
 def _merged(values: Any, change: Any) -> Any:
+    if isinstance(values, list) and is_by_place(change):
+        if unknown := change.keys() - _by_place(values).keys():
+            raise UserError(f"the list has no entry {min(unknown)}. Its {len(values)} entries are counted from 0.")
+        return list(_merged(_by_place(values), change).values())
     if not (change and isinstance(change, dict) and isinstance(values, dict)):
         return change
     return values | {key: _merged(values.get(key), own) for key, own in change.items()}

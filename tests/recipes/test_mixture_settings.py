@@ -10,6 +10,7 @@ from tuneyard.errors import UserError
 from tuneyard.flows.parameters import deployed_recipe
 from tuneyard.recipes import load_recipe
 from tuneyard.recipes.loading import dump_recipe
+from tuneyard.recipes.search_space import own_choice, search_space, with_choice
 from tuneyard.recipes.secrets import sealed, secret_values
 from tuneyard.recipes.sources import source_names
 
@@ -75,6 +76,15 @@ def test_overrides_give_a_mixture_or_change_one_source(load, tmp_path):
 def test_a_mistake_names_its_key(load, train, override, message):
     with pytest.raises(UserError, match=message):
         load(train, *override.split())
+
+
+@pytest.mark.parametrize("values", ["[0.2, 0.4]", "{low: 0.1, high: 0.5}"])
+def test_a_sweep_searches_one_sources_weight(load, values):
+    recipe = load(MIXTURE, f"sweep.space.data.train.1.weight={values}")
+    assert own_choice(recipe, search_space(recipe)) == {"data.train.1.weight": 0.2}
+    assert with_choice(recipe, {"data.train.1.weight": 0.4}) == load(MIXTURE, "data.train.1.weight=0.4")
+    with pytest.raises(UserError, match=r"sweep\.space: the list has no entry 2"):
+        search_space(load(MIXTURE, f"sweep.space.data.train.2.weight={values}"))
 
 
 def test_a_method_without_system_turns_refuses_a_sources_system_prompt(tmp_path):
