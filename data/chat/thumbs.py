@@ -75,7 +75,9 @@ def read_thumb(columns: Columns) -> Thumb:
             raise UnusableRow("no vote", f"{label} and {columns.label(against)} say the same")
         return is_up
     if thumb is None:
-        raise UnusableRow("no vote", f"it has no thumbs up or down in {label}; the row has {columns.listing}")
+        # A JSON row may leave the key out, and data.columns may have misspelt it.
+        others = "" if label[1:-1] in columns.fields else f"; its columns are {columns.listing}"
+        raise UnusableRow("no vote", f"it has no thumbs up or down in {label}{others}")
     return thumb
 
 

@@ -40,7 +40,7 @@ CASES = {
     "lora": ("sft", *ADAM, "compute.activation_checkpointing=true"),
     "dpo": ("dpo", FULL, *ADAM),
     "dpo with a reference": ("dpo", *ADAM, "dpo.reference=reference"),
-    "kto": ("kto", FULL, *SGD),
+    "kto": ("kto", FULL, *SGD, "train.batch_size=13"),  # the second step has one row, so a rank has none
     "grpo": ("sft", FULL, *SGD, *GRPO),
     "distill": ("distill", FULL, *SGD),
     "qlora": ("sft", *ADAM, "model.quantization=4bit"),

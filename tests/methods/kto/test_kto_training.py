@@ -12,6 +12,7 @@ from trl import KTOConfig, KTOTrainer
 from support.steps import prepare, relative_error, weights_in
 from support.tiny import CHATML, colour_rows, make_tokenizer, save_model, write_rows
 from tuneyard.errors import Interrupted, TuneyardError
+from tuneyard.evaluation.gate import judge
 from tuneyard.evaluation.scoring import HeldOutRow
 from tuneyard.methods.kto.scores import match_rows
 
@@ -80,21 +81,15 @@ def test_losses_and_weights_equal_stock_trl(start, settings, weights, kto_recipe
     assert not (ours.run.model / "ref").exists()
 
 
-def test_cutting_sharing_and_processes_change_nothing(kto_recipe, votes, tmp_path):
-    # Steps of 5, 5 and 1 rows, so that one process of two has less to do, and then nothing.
+def test_cutting_and_sharing_change_nothing(kto_recipe, votes, tmp_path):
+    """The same for two processes is in training/test_fsdp.py, which launches them once for all methods."""
     held_out = write_rows(tmp_path / "held_out.jsonl", votes(5, first=50))
     common = ["train.batch_size=5", "train.num_train_epochs=2", "train.optim=sgd", "train.learning_rate=0.1"]
-    cases = {
-        "whole": ["compute.share_prefixes=false"],
-        "row by row": ["compute.micro_batch_tokens=1"],
-        "two processes": ["compute.processes=2", "compute.micro_batch_tokens=60"],
-    }
     results = []
-    for name, own in cases.items():
-        folders = [f"output_dir={tmp_path / name}", f"data.validation={held_out}"]
-        prepared = prepare(kto_recipe(*common, *own, *folders, "train.keep=last", rows=votes(11)))
-        training = prepared.train_in_subprocess() if name == "two processes" else prepared.train()
-        assert (", 2 × " in training.hardware) == (name == "two processes")
+    for number, own in enumerate(["share_prefixes=false", "micro_batch_tokens=60", "micro_batch_tokens=1"]):
+        folders = [f"output_dir={tmp_path / str(number)}", f"data.validation={held_out}"]
+        prepared = prepare(kto_recipe(*common, f"compute.{own}", *folders, "train.keep=last", rows=votes(11)))
+        prepared.train()
         curves = [logged(prepared, name) for name in ("kl", "loss", "rewards/margins", "eval_loss", "eval_kl")]
         results.append((curves, {key: value for key, value in prepared.weights().items() if "lora_B" in key}))
     (curves, weights), *others = results
@@ -145,13 +140,13 @@ def log_probabilities(model, rows):
 
 
 def test_scores_equal_those_from_stock_models(kto_recipe, votes, tiny_llama, tmp_path):
-    rows = votes(9, first=30)
+    rows = votes(12, first=30)
     test = f"data.test={write_rows(tmp_path / 'test.jsonl', rows)}"
     prepared = prepare(kto_recipe(test, "kto.beta=0.2", "evaluate.metrics=chrf", "train.learning_rate=3e-4"))
     prepared.train()
     start, counts = log_probabilities(stock_model(tiny_llama), rows)
-    # Rows 0, 3 and 6 have a thumbs down, and the others are dealt out to them.
-    up, down = [1, 2, 4, 5, 7, 8], [0, 3, 6, 0, 3, 6]
+    # Rows 0, 3, 6 and 9 have a thumbs down, and the others are dealt out to them.
+    up, down = [1, 2, 4, 5, 7, 8, 10, 11], [0, 3, 6, 9] * 2
     for scores, adapter in zip(prepared.evaluate(), (None, prepared.run.model), strict=True):
         sums = log_probabilities(stock_model(tiny_llama, adapter), rows)[0]
         rewards = 0.2 * (sums - start)
@@ -171,6 +166,9 @@ def test_scores_equal_those_from_stock_models(kto_recipe, votes, tiny_llama, tmp
         assert [(row.reference, "chrf" in row.values) for row in scores.rows] == [
             (row["completion"] if row["label"] else None, row["label"]) for row in rows
         ]
+
+    verdict = judge(prepared.recipe.gate, scores, scores)
+    assert not verdict.judged and "10 with a thumbs down" in verdict.reason
 
 
 def test_rows_with_one_prompt_are_compared_with_each_other_and_no_row_twice():
