@@ -119,6 +119,19 @@ def test_the_reference_is_cached_for_the_same_steps_only(kto_recipe):
     assert [computes(), computes("kto.beta=0.5", "train.learning_rate=0.1"), computes("seed=1")] == [True, False, True]
 
 
+def test_a_mixture_that_repeats_rows_finds_each_ones_reference(kto_recipe, votes, tmp_path):
+    few = write_rows(tmp_path / "few.jsonl", votes(2, first=60))
+    prepared = prepare(kto_recipe(f"data.train=[{tmp_path / 'votes.jsonl'}, {{path: {few}, weight: 0.4}}]"))
+    trainer = prepared.trainer()
+    assert len(set(trainer.train_dataset["index"])) < len(trainer.train_dataset)
+    rows = dict(enumerate(votes(12) + votes(2, first=60)))
+    for step in trainer.get_train_dataloader().steps:
+        own = [rows[record["index"]] for record in step]
+        mismatched = [row | {"completion": own[at - 1]["completion"]} for at, row in enumerate(own)]
+        expected = [log_probabilities(stock_model(prepared.start.base.path), some)[0] for some in (own, mismatched)]
+        assert trainer.reference[trainer.mismatches.places(step)] == pytest.approx(torch.stack(expected, 1), abs=1e-3)
+
+
 def test_one_row_whose_loss_is_nan_stops_the_run(kto_recipe):
     trainer = prepare(kto_recipe()).trainer()
     trainer.reference[trainer.mismatches.places(next(iter(trainer.get_train_dataloader().steps)))[0], 0] = torch.nan
