@@ -21,6 +21,7 @@ from ..store.files import value_hash
 from ..store.identity import open_run, run_identity
 from ..store.prepared import PreparedData
 from ..store.records import FEWEST_GROUPS, StartingModel
+from ..store.reward_models import with_pinned_reward_models
 from ..store.runs import Run
 from ..store.trials import Divergence, TrialScores, tokens_key, validation_sample
 from ..tasks.preflight import preflight
@@ -50,6 +51,8 @@ class TrialMaker:
     def __init__(self, recipe: Recipe) -> None:
         """Refuses what is wrong with the sweep's settings before anything is fetched."""
         log_through_prefect()
+        # Once for all trials, which a new release must not come between.
+        recipe = with_pinned_reward_models(recipe)
         self.recipe, self.space, self.metric = recipe, search_space(recipe), ranking_metric(recipe)
         require_one_scale(recipe, self.space, self.metric)
         self.loss_compares = True  # so that it may break a tie
