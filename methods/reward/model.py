@@ -9,7 +9,8 @@ from typing import Any
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import nn
-from transformers import AutoModelForSequenceClassification
+from transformers import CONFIG_MAPPING, AutoModelForSequenceClassification
+from transformers.models.auto.modeling_auto import MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES
 
 from ...errors import UserError
 from ...models.adapters import load_adapter, train_on_text
@@ -26,6 +27,12 @@ _WEIGHTS = "adapter_model.safetensors"
 def load_reward_model(loading: Loading, recipe: RewardRecipe, tokenizer: Any) -> Any:
     """A new head starts at zero, so that the starting model has no preference. A random one would have some."""
     stored = stored_config(loading.folder)
+    kind, has_own_code = stored.get("model_type"), loading.own_class or loading.trust_remote_code
+    if kind in CONFIG_MAPPING and kind not in MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES and not has_own_code:
+        raise UserError(
+            f"model.name: transformers has no class that gives a {kind} model a score. Name a model of another "
+            "family, such as Llama, Qwen or Gemma 3."
+        )
     if is_classifier(stored) and (labels := len(stored.get("id2label") or "01")) != 1:
         raise UserError(
             f"model.name: this is a classifier with {labels} labels. Name a language model, or a model with one score."

@@ -64,7 +64,7 @@ class Sharing:
         lengths, padded_on_the_right = present.sum(axis=1), not (present[:, 1:] > present[:, :-1]).any()
         is_long = (lengths > (longest_short_row(self.config) or np.inf)) & padded_on_the_right
         if tensors or not (padded_on_the_right and (labels != IGNORED).any() and self.covers(lengths.max())):
-            return Layout(labels, is_long)
+            return Layout(labels, is_long, ids.shape[1])
         # An expert-balancing loss counts the tokens after a row's last label too.
         kept = lengths if hasattr(self.config, "output_router_logits") else up_to_last_label(labels)
         rows = [row[:length] for row, length in zip(ids, kept, strict=True)]

@@ -18,11 +18,14 @@ class Layout:
     No dataclass, which FSDP would take apart and copy on its way into the model.
     """
 
-    def __init__(self, labels: Ids, is_long: NDArray[np.bool_]) -> None:
-        """`labels` is (rows, length - 1), shifted. `is_long` marks the rows that take LongRoPE's long factors."""
+    def __init__(self, labels: Ids, is_long: NDArray[np.bool_], length: int) -> None:
+        """`labels` is shifted: each stands in the column of the token before it. The padded rows have `length` columns.
+
+        `is_long` marks the rows that take LongRoPE's long factors.
+        """
         rows, columns = np.nonzero(labels != IGNORED)
         self.is_long = is_long[:, None]
-        self._pair_up(labels, rows * (labels.shape[1] + 1) + columns)
+        self._pair_up(labels, rows * length + columns)
 
     def _pair_up(self, labels: Ids, places: Ids) -> None:
         """`places` holds, for each label in reading order, the hidden state that predicts it."""

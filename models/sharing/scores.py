@@ -15,16 +15,16 @@ def share_prefixes_of_scores(model: Any, setting: bool | Literal["auto"]) -> Sha
 
 
 def rows_to_score(rows: Sequence[Sequence[int]], pad_id: int) -> dict[str, Tensor]:
-    """A right-padded batch. One label follows the token at which each row's score is read.
+    """A right-padded batch. Its labels have one more column, and each follows the token at which a score is read.
 
     That is the last token other than the pad token, as in transformers, even where a row itself ends with that token.
     """
-    shape = (len(rows), max(map(len, rows)) + 1)
+    shape = (len(rows), max(map(len, rows)))
     input_ids, attention_mask = torch.full(shape, pad_id), torch.zeros(shape, dtype=torch.long)
     for number, row in enumerate(rows):
         input_ids[number, : len(row)], attention_mask[number, : len(row)] = torch.as_tensor(row), 1
     last = ((input_ids != pad_id) * torch.arange(shape[1])).argmax(dim=1, keepdim=True)
-    labels = torch.full(shape, IGNORED).scatter_(1, last + 1, 0)
+    labels = torch.full((shape[0], shape[1] + 1), IGNORED).scatter_(1, last + 1, 0)
     return {"input_ids": input_ids, "attention_mask": attention_mask, "labels": labels}
 
 

@@ -4,11 +4,13 @@ import shutil
 
 import pytest
 
+from support.killer import without_prefects_engine
 from support.steps import prepare, relative_error
 from support.tiny import colour_rows
 from tuneyard.deployments.paths import Volume, with_job_paths
 from tuneyard.errors import Interrupted, UserError
 from tuneyard.evaluation.metrics import load_metrics
+from tuneyard.flows.trials import TrialMaker
 from tuneyard.methods.reward import scorer
 from tuneyard.models.sources import fill_defaults, resolve_start
 from tuneyard.store.identity import gate_identity, metrics_key
@@ -113,6 +115,13 @@ def quality(prediction, reference, row):
         tuneyard("check", "colours.yaml", *GRPO.split(), f"grpo.rewards=[{one}]") for one in (NAMED, f"{NAMED},chrf")
     ]
     assert checked[0].code == 0 and "without quality" in checked[1].out
+
+
+def test_a_release_between_two_trials_of_a_sweep_does_not_change_their_reward_model(release, sft_recipe, monkeypatch):
+    without_prefects_engine(monkeypatch.setattr)
+    first, maker = release(), TrialMaker(sft_recipe(f"evaluate.metrics={NAMED}", "sweep.metric=quality"))
+    release("seed=1")
+    assert first.run.id in pinned(maker.recipe).evaluate.metrics[0]
 
 
 def test_what_is_no_reward_model_is_refused_before_training_and_one_is_no_policy(release, sft_recipe, reward_recipe):

@@ -9,10 +9,12 @@ from peft import LoraConfig
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 from trl import RewardConfig, RewardTrainer
 
+from support.families import family_config, save_family
 from support.steps import prepare, relative_error, weights_in
 from support.tiny import CHATML, colour_rows, make_tokenizer, save_model
 from tuneyard.errors import Interrupted, UserError
 from tuneyard.methods.reward.method import METHOD
+from tuneyard.methods.reward.scores import row_scores
 from tuneyard.models.adapters import without_adapter
 from tuneyard.worker.export import export
 
@@ -91,6 +93,21 @@ def test_a_model_that_a_tree_would_change_is_found_out_although_its_new_head_giv
     assert "a probe gave other" in prepare(reward_recipe()).trainer().sharing.obstacle
 
 
+@pytest.mark.parametrize("share", [True, False])
+def test_a_row_gets_the_score_that_it_has_alone_on_either_side_of_longropes_limit(share, reward_recipe):
+    torch.manual_seed(0)
+    config = family_config("phi3")
+    config.num_labels, config.pad_token_id = 1, 0
+    model, recipe = (
+        AutoModelForSequenceClassification.from_config(config).eval(),
+        reward_recipe(f"compute.share_prefixes={share}"),
+    )
+    rows = [list(range(1, length + 1)) for length in (20, 32, 33)]
+    alone = [model(torch.tensor([row])).logits.item() for row in rows]
+    for count in (2, 3):
+        assert row_scores(model, recipe, rows[:count], 1000) == pytest.approx(alone[:count], abs=1e-4)
+
+
 def test_a_resumed_run_ends_bit_for_bit_the_same(reward_recipe):
     recipe = reward_recipe("train.max_steps=5", "lora.dropout=0.1")
     whole, stopped = prepare(recipe), prepare(recipe, fresh=True)
@@ -145,7 +162,10 @@ def test_a_pair_that_does_not_fit_is_dropped_and_never_cut(reward_recipe, pairs)
     assert (summary.rows.train, summary.dropped, summary.truncated) == (4, {"too long": 1}, 0)
 
 
-def test_a_classifier_of_several_labels_is_refused(reward_recipe, tiny_llama, tmp_path):
+def test_a_model_that_cannot_give_one_score_is_refused(reward_recipe, tiny_llama, tuneyard, tmp_path):
+    reward_recipe()
+    checked = tuneyard("check", "quality.yaml", f"model.name={save_family(tmp_path / 'lfm2', 'lfm2')}")
+    assert "no class that gives a lfm2 model a score" in checked.err
     AutoModelForSequenceClassification.from_pretrained(tiny_llama, num_labels=3).save_pretrained(tmp_path / "three")
     make_tokenizer().save_pretrained(tmp_path / "three")
     with pytest.raises(UserError, match="a classifier with 3 labels"):
