@@ -6,6 +6,7 @@ from torch import nn
 from transformers import set_seed
 
 from ...errors import UserError
+from ...models.dropout import turn_off_own_dropout
 from ...models.sharing.forward import IGNORED, share_prefixes
 from ...training.arguments import trainer_options
 from ...training.setup import TrainingSetup
@@ -29,7 +30,7 @@ class ReferenceTrainer(StepTrainer):
             raise UserError(f"TRL's {setup.recipe.method.upper()}Trainer refuses the recipe: {error}") from error
         self.optimizer_cls_and_kwargs = optimizer
         self.ref_model, self.precompute_ref_logps = None, True
-        _turn_off_own_dropout(self.model)
+        turn_off_own_dropout(self.model)
         self.prepare_head()
         with self.accelerator.autocast():
             self.sharing = share_prefixes(self.model, setup.recipe.compute.share_prefixes)
@@ -58,10 +59,3 @@ class _NoReference(nn.Module):
     def __init__(self, config: Any) -> None:
         super().__init__()
         self.config = config
-
-
-def _turn_off_own_dropout(model: nn.Module) -> None:
-    """Its noise would count as a difference from the reference. TRL's switch would silence `lora.dropout` too."""
-    for name, module in model.named_modules():
-        if isinstance(module, nn.Dropout) and "lora_dropout" not in name:
-            module.p = 0.0
