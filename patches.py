@@ -7,7 +7,7 @@ import logging
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import wraps
+from functools import cache, partial, wraps
 from importlib import import_module
 from types import MethodType, SimpleNamespace
 from typing import Any
@@ -123,14 +123,46 @@ def import_bitsandbytes() -> None:
     if "bitsandbytes" in sys.modules:
         return
     logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
-    kernels = sys.modules.get("kernels")
-    sys.modules["kernels"] = None  # type: ignore[assignment]
-    try:
+    with _not_installed("kernels"), _compiling_at_first_call():
         import_module("bitsandbytes")
+
+
+def import_trl_without_wandb() -> None:
+    """TRL imports W&B for a link in its model card, which our trainers do not write. That takes half a second."""
+    import_module("transformers.trainer")
+    with _not_installed("wandb"):
+        import_module("trl.trainer.base_trainer")
+
+
+@contextmanager
+def _not_installed(name: str) -> Iterator[None]:
+    module = sys.modules.get(name)
+    sys.modules[name] = None  # type: ignore[assignment]
+    try:
+        yield
     finally:
-        del sys.modules["kernels"]
-        if kernels:
-            sys.modules["kernels"] = kernels
+        del sys.modules[name]
+        if module:
+            sys.modules[name] = module
+
+
+@contextmanager
+def _compiling_at_first_call() -> Iterator[None]:
+    """`torch.compile` loads the compiler as it wraps a function. That takes a second, and few runs call one."""
+    torch: Any = import_module("torch")
+    stock = torch.compile
+
+    def wrap(function: Callable[..., Any] | None = None, **options: Any) -> Callable[..., Any]:
+        if function is None:
+            return partial(wrap, **options)
+        compiled = cache(lambda: stock(function, **options))
+        return wraps(function)(lambda *args, **kwargs: compiled()(*args, **kwargs))
+
+    torch.compile = wrap
+    try:
+        yield
+    finally:
+        torch.compile = stock
 
 
 def limit_hub_silence(seconds: float) -> None:

@@ -127,6 +127,7 @@ kernels = sys.modules["kernels"] = types.ModuleType("kernels")
 kernels.get_kernel = lambda name, **options: print("download")
 import_bitsandbytes()
 assert sys.modules["kernels"] is kernels
+assert "torch._inductor.compile_fx" not in sys.modules and torch.compile.__module__ == "torch"
 print("unpatched")
 torch.library.register_kernel = lambda *arguments, **options: lambda function: function
 sys.modules["bitsandbytes._ops"].register_kernel = torch.library.register_kernel
@@ -136,7 +137,7 @@ importlib.reload(sys.modules["bitsandbytes.backends.cpu.ops"])
 
 
 @pytest.mark.skipif(not torch.backends.cpu.get_cpu_capability().startswith("AVX"), reason="the kernel is for x86")
-def test_importing_bitsandbytes_downloads_no_kernel():
+def test_importing_bitsandbytes_downloads_no_kernel_and_loads_no_compiler():
     done = subprocess.run([sys.executable, "-c", IMPORTS], capture_output=True, text=True)
     assert done.stdout.split() == ["unpatched", "download"], done.stderr
     assert "Failed to load" not in done.stderr
@@ -185,3 +186,12 @@ def test_prefects_internal_log_stays_off_the_terminal():
     done = subprocess.run([sys.executable, "-c", LOGS], capture_output=True, text=True, check=True)
     assert "before the patch" in done.stderr
     assert "after the patch" not in done.stdout + done.stderr
+
+
+def test_a_function_is_compiled_once_with_its_options_when_it_is_first_called(monkeypatch):
+    compiled = []
+    monkeypatch.setattr(torch, "compile", lambda function, **options: compiled.append(options) or function)
+    with patches._compiling_at_first_call():
+        double = torch.compile(dynamic=False)(lambda value: 2 * value)
+    assert compiled == []
+    assert (double(2), double(value=3), compiled) == (4, 6, [{"dynamic": False}])

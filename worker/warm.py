@@ -17,7 +17,7 @@ from importlib import import_module, invalidate_caches
 from multiprocessing.connection import Connection
 from pathlib import Path
 
-from ..patches import import_bitsandbytes
+from ..patches import import_trl_without_wandb
 
 _IDLE_SECONDS = 300.0
 _SECONDS_BETWEEN_LOOKS = 0.05
@@ -52,11 +52,9 @@ def _import_libraries(requests: socket.socket) -> None:
     gc.disable()
     # With this, torch can tell whether there is a GPU without starting CUDA.
     before, os.environ[_ASK_THE_DRIVER] = os.environ.get(_ASK_THE_DRIVER, "0"), "1"
+    import_trl_without_wandb()
     for name in _MODULES:
         import_module(name, __package__)
-    # Every model needs it, but where there is a GPU its import starts CUDA.
-    if not import_module("torch").cuda.is_available():
-        import_bitsandbytes()
     os.environ[_ASK_THE_DRIVER] = before
     gc.freeze()
     gc.enable()

@@ -59,6 +59,10 @@ def test_jobs_share_the_imports_and_neither_secrets_nor_gpus_nor_random_state(st
     assert first[0] != os.getpid() and "HF_TOKEN" not in psutil.Process(first[0]).environ()
 
 
+def test_wandb_is_not_loaded_for_every_job_and_can_still_be(start):
+    assert value_of(start, "['wandb' in sys.modules, __import__('wandb').run]") == [False, None]
+
+
 def test_jobs_run_side_by_side_and_end_with_a_killed_warm_process_but_not_with_a_signalled_one(start):
     code = "print(os.getppid()); time.sleep(600)"
     with start(code) as (crashing, _), start(code) as (other, log):
