@@ -131,9 +131,9 @@ class TrialMaker:
         keys = [key for key in choice if choice[key] != first_choice[key]]
         keys = [key for key in keys if not key.startswith(("train.", "lora."))] or keys
         both = ((recipe, data), (first_recipe, first_data))
-        if data is not first_data and _groups(*both[0]) != _groups(*both[1]):
+        if data is not first_data and _validation_rows(*both[0]) != _validation_rows(*both[1]):
             raise UserError(
-                f"sweep.space: {' or '.join(keys)} changes which rows are validation rows, so the trials' scores would "
+                f"sweep.space: {' or '.join(keys)} changes the validation rows, so the trials' scores would "
                 "not compare. Name a file in data.validation whose rows suit every trial, or remove the key."
             )
         if _scale(*both[0], self.metric) != _scale(*both[1], self.metric):
@@ -141,8 +141,15 @@ class TrialMaker:
         self.loss_compares &= _scale(*both[0], "loss") == _scale(*both[1], "loss")
 
 
-def _groups(recipe: Recipe, data: PreparedData) -> list[str]:
-    return [row.group for row in validation_sample(data, recipe.evaluate.max_rows)]
+def _validation_rows(recipe: Recipe, data: PreparedData) -> list[dict[str, Any]]:
+    """Without their system turns, which are a setting."""
+
+    def plain(value: Any) -> Any:
+        is_dialogue = isinstance(value, list) and all(isinstance(turn, dict) for turn in value)
+        return [turn for turn in value if turn.get("role") != "system"] if is_dialogue else value
+
+    rows = validation_sample(data, recipe.evaluate.max_rows)
+    return [{name: plain(value) for name, value in row.content.items()} for row in rows]
 
 
 def _scale(recipe: Recipe, data: PreparedData, metric: str) -> Any:

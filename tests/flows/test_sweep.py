@@ -11,7 +11,7 @@ import torch
 from transformers import AutoTokenizer
 
 from support.steps import prepare, relative_error, weights_in
-from support.tiny import colour_rows, write_rows
+from support.tiny import COLOURS, colour_rows, write_rows
 from tuneyard.errors import UserError
 from tuneyard.flows import sweep_flow
 from tuneyard.flows.side_by_side import side_by_side
@@ -180,7 +180,7 @@ def test_a_failure_asks_the_other_trials_to_save_and_starts_no_more():
     ("override", "message"),
     [
         ("data.validation_fraction=0", "there are none"),
-        ("sweep.space.data.train=[rows.jsonl, other.jsonl]", "data.train changes which rows are validation rows"),
+        ("sweep.space.data.train=[rows.jsonl, other.jsonl]", "data.train changes the validation rows"),
         ("sweep.space.model.tokenizer.special_tokens=[[], [colour]]", "special_tokens changes how loss is measured"),
     ],
 )
@@ -188,7 +188,8 @@ def test_trials_whose_scores_would_not_compare_are_refused_before_any_trains(
     sft_recipe, inline_jobs, tmp_path, monkeypatch, override, message
 ):
     monkeypatch.chdir(tmp_path)
-    write_rows(tmp_path / "other.jsonl", colour_rows(120, 200))
+    # The same prompts, and so the same split, with answers that are easier to learn.
+    write_rows(tmp_path / "other.jsonl", colour_rows(120, answers=dict.fromkeys(COLOURS, "blue")))
     with pytest.raises(UserError, match=message):
         sweep_flow(recipe := sft_recipe(override))
     assert (set(inline_jobs), ReleaseLine.of(recipe).all_runs()) == ({"prepare"}, [])
