@@ -68,6 +68,7 @@ def _advance(job: ValidateJob, stop: Event) -> Stage:
                 return Stage()
             if trained := job.share == 1 or step < step_after(job.share, total):
                 pause_after = job.share if job.share < 1 else None
+                logger.info("Training run %s up to %d%% of its steps.", run.id, 100 * job.share)
                 training = TrainJob(recipe=recipe, run=run, start=job.start, data=job.data, pause_after=pause_after)
                 run_training(training, job, stop)
         if (stage := _stored(job)) is None:

@@ -1,6 +1,7 @@
 """Real sweeps of a tiny model: what their trials read, how they resume, and what can be released."""
 
 import json
+import math
 import threading
 import time
 from collections import defaultdict
@@ -10,6 +11,7 @@ import pytest
 import torch
 from transformers import AutoTokenizer
 
+from support.killer import without_prefects_engine
 from support.steps import prepare, relative_error, weights_in
 from support.tiny import COLOURS, colour_rows, write_rows
 from tuneyard.errors import UserError
@@ -20,6 +22,8 @@ from tuneyard.recipes import load_recipe
 from tuneyard.store.runs import ReleaseLine
 from tuneyard.tasks.prune import prune
 
+pytestmark = pytest.mark.filterwarnings("ignore:Artifact creation outside of a flow")
+
 CANARY = "~"  # only the test rows and the set have it
 SWEEP = (
     *("train.max_steps=4", "data.validation_fraction=0.1", "evaluate.metrics=[]", "evaluate.max_new_tokens=2"),
@@ -29,6 +33,17 @@ SWEEP = (
 
 class Killed(Exception):
     pass
+
+
+@pytest.fixture(autouse=True)
+def _no_collection(monkeypatch):
+    """Each job collects garbage, which would take most of these tests' time."""
+    monkeypatch.setattr("gc.collect", lambda *generation: 0)
+
+
+@pytest.fixture
+def plain_calls(monkeypatch):
+    without_prefects_engine(monkeypatch.setattr)
 
 
 @contextmanager
@@ -46,7 +61,7 @@ def around_jobs(monkeypatch, wrapper):
 
 
 def test_no_losing_trial_reads_a_test_row_or_can_be_released(
-    sft_recipe, inline_jobs, tuneyard, tiny_llama, tmp_path, monkeypatch
+    sft_recipe, inline_jobs, plain_calls, tuneyard, tiny_llama, tmp_path, monkeypatch
 ):
     for name, first in (("test", 500), ("general", 600)):
         rows = [row | {"prompt": f"{row['prompt']} {CANARY}"} for row in colour_rows(12, first)]
@@ -126,7 +141,9 @@ def test_no_losing_trial_reads_a_test_row_or_can_be_released(
 
 def test_a_sweep_on_two_gpus_that_is_killed_ends_as_one_on_the_cpu_does(sft_recipe, inline_jobs, tmp_path, monkeypatch):
     settings = (*SWEEP, "data.test_fraction=0", "sweep.space.train.learning_rate=[1e-5, 3e-3, 2e-2]")
-    expected = sweep_flow(sft_recipe(*settings, "name=undisturbed"))
+    with monkeypatch.context() as patch:
+        without_prefects_engine(patch.setattr)
+        expected = sweep_flow(sft_recipe(*settings, "name=undisturbed"))
 
     listing = "".join(f"GPU {index}: NVIDIA H100 (UUID: GPU-{name})\\n" for index, name in enumerate("ab"))
     (tmp_path / "nvidia-smi").write_text(f"#!/bin/sh\nprintf '{listing}'")
@@ -160,6 +177,15 @@ def test_a_sweep_on_two_gpus_that_is_killed_ends_as_one_on_the_cpu_does(sft_reci
     assert relative_error(weights_in(resumed.result.model_dir), weights_in(expected.result.model_dir)) == 0
 
 
+def test_a_dpo_trial_is_measured_against_the_starting_model(sft_recipe, inline_jobs, plain_calls):
+    rows = [{"prompt": row["prompt"], "chosen": row["completion"], "rejected": "Hello"} for row in colour_rows(60)]
+    settings = (*SWEEP, "method=dpo", "data.test_fraction=0", "sweep.metric=loss", "sweep.prune=false")
+    sweep = sweep_flow(sft_recipe(*settings, "sweep.space.train.learning_rate=[1e-9, 1e-3]", rows=rows))
+    # A model that has not moved has a loss of ln 2.
+    scores = {trial.settings["train.learning_rate"]: trial.score for trial in sweep.trials}
+    assert scores[1e-3] < 0.9 * scores[1e-9] and scores[1e-9] == pytest.approx(math.log(2), abs=1e-4)
+
+
 def test_a_failure_asks_the_other_trials_to_save_and_starts_no_more():
     events = []
 
@@ -185,7 +211,7 @@ def test_a_failure_asks_the_other_trials_to_save_and_starts_no_more():
     ],
 )
 def test_trials_whose_scores_would_not_compare_are_refused_before_any_trains(
-    sft_recipe, inline_jobs, tmp_path, monkeypatch, override, message
+    sft_recipe, inline_jobs, plain_calls, tmp_path, monkeypatch, override, message
 ):
     monkeypatch.chdir(tmp_path)
     # The same prompts, and so the same split, with answers that are easier to learn.
