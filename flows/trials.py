@@ -23,7 +23,7 @@ from ..store.prepared import PreparedData
 from ..store.records import FEWEST_GROUPS, StartingModel
 from ..store.reward_models import with_pinned_reward_models
 from ..store.runs import Run
-from ..store.trials import Divergence, TrialScores, tokens_key, validation_sample
+from ..store.trials import Divergence, TrialScores, tokens_key, validation_sample, without_system_turns
 from ..tasks.preflight import preflight
 from ..tasks.prepare_data import prepare_data, prepare_sets
 from ..tasks.resolve_model import resolve_model
@@ -142,14 +142,7 @@ class TrialMaker:
 
 
 def _validation_rows(recipe: Recipe, data: PreparedData) -> list[dict[str, Any]]:
-    """Without their system turns, which are a setting."""
-
-    def plain(value: Any) -> Any:
-        is_dialogue = isinstance(value, list) and all(isinstance(turn, dict) for turn in value)
-        return [turn for turn in value if turn.get("role") != "system"] if is_dialogue else value
-
-    rows = validation_sample(data, recipe.evaluate.max_rows)
-    return [{name: plain(value) for name, value in row.content.items()} for row in rows]
+    return [without_system_turns(row.content) for row in validation_sample(data, recipe.evaluate.max_rows)]
 
 
 def _scale(recipe: Recipe, data: PreparedData, metric: str) -> Any:

@@ -1,8 +1,8 @@
 """What a run's folder holds when it is a trial of a sweep, and the validation rows that trials are scored on."""
 
 import json
-from collections import Counter
 from pathlib import Path
+from typing import Any
 
 from .checkpoints import all_checkpoints, is_whole
 from .files import file_hash, value_hash
@@ -65,18 +65,24 @@ def newest_checkpoint(run: Run) -> tuple[Path, int, int] | None:
 
 
 def validation_sample(data: PreparedData, count: int) -> list[SampleRow]:
-    """At most `count` rows, chosen by their groups. Another system prompt or template then leaves the choice alone."""
+    """At most `count` rows, in file order. Unlike the test sample, it is the same under any system prompt."""
     import pyarrow as pa
 
     table = pa.ipc.open_stream(pa.memory_map(str(data.files.table("validation")))).read_all()
-    seen: Counter[int] = Counter()
-    places = []
-    for place, group in enumerate(table["group"].to_pylist()):
-        places.append((seen[group], group, place))
-        seen[group] += 1
-    chosen = pa.array(sorted(place for *_, place in sorted(places)[:count]), pa.int64())
+    order = [value_hash(without_system_turns(json.loads(row.as_py()))) for row in table["row"]]
+    chosen = pa.array(sorted(sorted(range(len(order)), key=order.__getitem__)[:count]), pa.int64())
     rows = table.select(["row", "group"]).take(chosen).to_pylist()
     return [SampleRow(json.loads(row["row"]), f"{row['group']:016x}") for row in rows]
+
+
+def without_system_turns(content: dict[str, Any]) -> dict[str, Any]:
+    """A row's content without what `data.system_prompt` adds, which a sweep may search."""
+
+    def plain(value: Any) -> Any:
+        is_dialogue = isinstance(value, list) and all(isinstance(turn, dict) for turn in value)
+        return [turn for turn in value if turn.get("role") != "system"] if is_dialogue else value
+
+    return {name: plain(value) for name, value in content.items()}
 
 
 def tokens_key(data: PreparedData) -> str:

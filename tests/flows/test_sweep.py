@@ -20,6 +20,7 @@ from tuneyard.flows.side_by_side import side_by_side
 from tuneyard.launch import launcher
 from tuneyard.recipes import load_recipe
 from tuneyard.store.runs import ReleaseLine
+from tuneyard.store.trials import validation_sample
 from tuneyard.tasks.prune import prune
 
 pytestmark = pytest.mark.filterwarnings("ignore:Artifact creation outside of a flow")
@@ -184,6 +185,13 @@ def test_a_dpo_trial_is_measured_against_the_starting_model(sft_recipe, inline_j
     # A model that has not moved has a loss of ln 2.
     scores = {trial.settings["train.learning_rate"]: trial.score for trial in sweep.trials}
     assert scores[1e-3] < 0.9 * scores[1e-9] and scores[1e-9] == pytest.approx(math.log(2), abs=1e-4)
+
+
+def test_the_validation_sample_favours_no_row_of_a_group_and_ignores_the_system_prompt(sft_recipe):
+    rows = [row | {"completion": answer} for answer in ("first", "second") for row in colour_rows(100)]
+    recipes = (sft_recipe("data.validation_fraction=0.5", f"data.system_prompt={text}", rows=rows) for text in "ab")
+    one, other = ([row.content["messages"][1:] for row in validation_sample(prepare(r).data, 30)] for r in recipes)
+    assert one == other and 8 < sum(turns[-1]["content"] == "first" for turns in one) < 22
 
 
 def test_a_failure_asks_the_other_trials_to_save_and_starts_no_more():
