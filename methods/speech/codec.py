@@ -20,6 +20,11 @@ from ...store.cache import audio_codes_file
 from ...store.files import value_hash, write_text
 from ...store.records import ModelSource
 
+# The convolutions hold hundreds of numbers for each sample, so long audio goes through them in pieces.
+_FRAMES_AT_ONCE = 50
+# More than the convolutions look back.
+_SETTLING_FRAMES = 6
+
 
 class Codec:
     def __init__(self, recipe: SpeechRecipe, commit: str | None = None) -> None:
@@ -61,21 +66,45 @@ class Codec:
                 "data.codebook_size."
             )
 
-    @torch.no_grad()
     def encode(self, samples: Samples, codebooks: int) -> np.ndarray:
-        """(codebooks, frames)"""
+        """(codebooks, frames). The first codebook never has code 0, which is ours for silence."""
         key = value_hash(hashlib.sha256(samples.tobytes()).hexdigest(), self.source.commit, codebooks)
-        file = audio_codes_file(self.recipe, key)
+        file, codes = audio_codes_file(self.recipe, key), None
         with suppress(OSError, ValueError):
-            return np.array(json.loads(file.read_bytes()))
-        audio = torch.from_numpy(samples)[None, None].to(self.model.device)
-        codes = self.model.encode(audio, num_quantizers=codebooks).audio_codes[0].cpu().numpy()
-        write_text(file, json.dumps(codes.tolist(), separators=(",", ":")))
+            codes = np.array(json.loads(file.read_bytes()))
+        if codes is None:
+            codes = self._codes(torch.from_numpy(samples), codebooks).cpu().numpy()
+            write_text(file, json.dumps(codes.tolist(), separators=(",", ":")))
+        if not codes[0].all():
+            codes[0, codes[0] == SILENCE] = self._nearest_to_code_0
         return codes
 
     @torch.no_grad()
     def decode(self, codes: torch.Tensor) -> Samples:
-        """Code 0 is silence for us and some sound for the codec, so those frames are zeroed."""
-        samples = self.model.decode(codes[None].to(self.model.device)).audio_values[0, 0].cpu()
-        speaking = (codes[0].cpu() != SILENCE).repeat_interleave(FRAME_SAMPLES)
-        return (samples[: len(speaking)] * speaking).numpy()
+        """Our silence is some sound for the codec, and would colour the next word. It is given its own in its place."""
+        codes, decoder = codes.to(self.model.device), self.model.decoder
+        speaking, silence = codes[0] != SILENCE, self._codes(torch.zeros(_SETTLING_FRAMES * FRAME_SAMPLES), len(codes))
+        states = decoder.upsample(self.model.quantizer.decode(codes.where(speaking, silence[:, -1:])[None]))
+        states = decoder.decoder_transformer(states.mT).last_hidden_state.mT.unflatten(-1, (len(speaking), -1))
+        parts = []
+        for start in range(0, len(speaking), _FRAMES_AT_ONCE):
+            first = max(0, start - _SETTLING_FRAMES)
+            sound = decoder.decoder_seanet(states[:, :, first : start + _FRAMES_AT_ONCE].flatten(2))
+            parts.append(sound.view(-1, FRAME_SAMPLES)[start - first :])
+        return (torch.cat(parts) * speaking[:, None]).flatten().cpu().numpy()
+
+    @torch.no_grad()
+    def _codes(self, samples: torch.Tensor, codebooks: int) -> torch.Tensor:
+        parts, past = [], {}
+        for part in samples.to(self.model.device).split(_FRAMES_AT_ONCE * FRAME_SAMPLES):
+            output = self.model.encode(part[None, None], num_quantizers=codebooks, use_streaming=True, **past)
+            past = {"encoder_cache": output.encoder_cache, "padding_cache": output.padding_cache}
+            parts.append(output.audio_codes[0])
+        return torch.cat(parts, dim=1)
+
+    @cached_property
+    @torch.no_grad()
+    def _nearest_to_code_0(self) -> int:
+        every_code = torch.arange(self.config.codebook_size, device=self.model.device)
+        vectors = self.model.quantizer.decode(every_code[None, None])[0]  # (size, codes)
+        return 1 + int((vectors[:, 1:] - vectors[:, :1]).norm(dim=0).argmin())

@@ -81,7 +81,11 @@ def test_a_recording_is_encoded_by_mimi_once(tmp_path, tiny_llama, monkeypatch):
     expected = MimiModel.from_pretrained(mimi).encode(torch.from_numpy(left)[None, None]).audio_codes[0]
     assert len(expected[:, 10:17].unique()) > 2
     expected[:, :10] = expected[:, 17:] = 0
-    assert record["codes"] == expected.tolist()
+    found = torch.tensor(record["codes"])
+    # The codec's own code 0 is replaced, since it would be taken for silence.
+    assert found[0].nonzero().flatten().tolist() == list(range(10, 17))
+    found[0] *= expected[0] != 0
+    assert torch.equal(found, expected)
     for stream, words in (("user_text", {5: " sky"}), ("machine_text", {10: " is", 13: " blue"})):
         assert [tokenizer.decode(token) for token in record[stream]] == [words.get(at, "[PAD]") for at in range(30)]
     assert levels(collate([record], 0, False))[3] == pytest.approx(0.25, abs=1e-3)
