@@ -18,6 +18,7 @@ from ...training.arguments import trainer_options
 from ...training.setup import TrainingSetup
 from ...training.trainer import StepTrainer
 from .forward import MaskedForward
+from .fused_encoder import LONGEST_ROW, Layout, collate_fused, fuse_encoder
 from .masking import Masker
 from .packing import can_pack, pack_rows
 
@@ -36,6 +37,10 @@ class MLMTrainer(StepTrainer):
         self.packs_rows = can_pack(self.model)
         if self.packs_rows:
             pack_rows(self.model)
+        on_plain_cpu = self.args.device.type == "cpu" and not self.args.bf16
+        self.fuses_layers = on_plain_cpu and type(self.model) is EncoderForMaskedLM
+        if self.fuses_layers:
+            fuse_encoder(self.model.base_model)
         self.masker = Masker(setup.processor, setup.recipe.masking)
         with self.accelerator.autocast():
             self.masked_forward = MaskedForward(self.model, setup.processor)
@@ -50,11 +55,18 @@ class MLMTrainer(StepTrainer):
         return [self.masker.for_training(record["ids"], self.args.seed, epoch, record["index"]).item()]
 
     def collate(self, items: list[BatchItem]) -> dict[str, Any]:
-        return self.masked_forward.collate([item.payload for item in items])
+        rows = [item.payload for item in items]
+        if self.fuses_layers and all(len(row.inputs) <= LONGEST_ROW for row in rows):
+            return collate_fused(rows, self.model.config, self.masked_forward.global_ids.numpy())
+        return self.masked_forward.collate(rows)
 
     def micro_batch_loss(self, model: Any, inputs: dict[str, Any]) -> torch.Tensor:
-        logits, labels = self.masked_forward.logits(model, inputs), inputs["labels"][inputs["labels"] != IGNORED]
-        count = max(len(labels), 1)
+        labels, predicted = inputs["labels"], inputs["labels"] != IGNORED
+        if isinstance(inputs["attention_mask"], Layout):
+            logits = model(inputs["input_ids"], inputs["attention_mask"]).logits
+        else:
+            logits, labels = self.masked_forward.logits(model, inputs), labels[predicted]
+        count = predicted.sum().clamp(min=1)
         self.note("masked_accuracy", (logits.argmax(dim=-1) == labels).sum() / count)
         return cross_entropy(logits, labels, reduction="sum") / count
 

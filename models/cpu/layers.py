@@ -9,7 +9,7 @@ from transformers.models.llama.modeling_llama import LlamaRMSNorm
 from ...patches import replace_forward
 from .. import fused_layers
 from ..dora import with_gain
-from .products import is_plain_cpu, linear
+from .products import is_plain_cpu, linear, repays_onednn
 
 
 class _Linear(torch.autograd.Function):
@@ -70,6 +70,13 @@ def speed_up_layers(model: nn.Module) -> None:
             replace_forward(module, _lora_forward if on_cpu else fused_layers.lora_forward)
         elif _is_plain_rms_norm(module) and not getattr(model, "use_kernels", False):
             replace_forward(module, _norm_forward)
+
+
+def trained_linear(rows: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    """For small layers. Where both would call the same library, PyTorch's own backward pass saves the Python."""
+    if repays_onednn(len(rows) * weight.numel()):
+        return _Linear.apply(rows, weight, bias, None, None, 1)
+    return nn.functional.linear(rows, weight, bias)
 
 
 def _is_plain_rms_norm(module: Any) -> bool:

@@ -44,7 +44,8 @@ def test_a_step_equals_the_stock_trainers_however_it_is_cut(mlm_recipe, tiny_ber
     start = {name: value.clone() for name, value in stock.state_dict().items()}
     options = {"optim": "sgd", "learning_rate": 0.5, "max_steps": 1, "per_device_train_batch_size": 500}
     args = TrainingArguments(tmp_path, use_cpu=True, save_strategy="no", remove_unused_columns=False, **options)
-    Trainer(stock, args, data_collator=ours.collate, train_dataset=items).train()
+    rows = [item.payload for item in items]
+    Trainer(stock, args, data_collator=ours.masked_forward.collate, train_dataset=rows).train()
     for compute in ("micro_batch_tokens=1", "micro_batch_tokens=300", "activation_checkpointing=true"):
         weights = trained(mlm_recipe(*settings, f"compute.{compute}", model=model), fresh=True).weights()
         expected = {name: stock.state_dict()[name] for name in weights}
