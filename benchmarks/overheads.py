@@ -39,6 +39,8 @@ from support.servers import prefect_server_at, unused_port
 Values = dict[str, Any]
 
 _ROUNDS = 3
+_ROW_COUNTS = (10, 100_000, 1_000_000)
+_FORECAST_STEPS = {"labels": 8, "unshared": 8, "dpo": 6, "mlm": 300}
 
 
 def runs(folder: Path) -> Iterator[Values]:
@@ -74,7 +76,7 @@ def _time_runs(recipe: Path, folder: Path) -> dict[str, float]:
 
 def preparation(folder: Path) -> Iterator[Values]:
     """The least that `check` takes, on ten rows, is its imports."""
-    for count in (10, 100_000, 1_000_000):
+    for count in _ROW_COUNTS:
         with (folder / "rows.jsonl").open("w", encoding="utf-8") as file:
             for number in range(count):
                 row = {"prompt": f"Where is my parcel, order {number}?", "completion": "It is on its way to you."}
@@ -95,7 +97,7 @@ def preparation(folder: Path) -> Iterator[Values]:
 
 
 def forecasts(folder: Path) -> Iterator[Values]:
-    for name, steps in (("labels", 8), ("unshared", 8), ("dpo", 6), ("mlm", 300)):
+    for name, steps in _FORECAST_STEPS.items():
         (own := folder / name).mkdir()
         recipe = write_recipe(WORKS[name](PUBLIC_DATA, own), [f"train.max_steps={steps}"], own)
         check = timed(*TUNEYARD, "check", recipe, "--time", "--json")
