@@ -11,11 +11,13 @@ from tuneyard.deployments.paths import Volume, with_job_paths
 from tuneyard.errors import Interrupted, UserError
 from tuneyard.evaluation.metrics import load_metrics
 from tuneyard.flows.trials import TrialMaker
+from tuneyard.methods.distill.filtering import passes_filter
 from tuneyard.methods.reward import scorer
 from tuneyard.models.sources import fill_defaults, resolve_start
 from tuneyard.store.identity import gate_identity, metrics_key
 from tuneyard.store.records import RowScore
 from tuneyard.store.registry import Registry
+from tuneyard.store.reward_models import with_pinned_reward_models
 from tuneyard.worker.export import export
 
 NAMED = "reward-model:quality"
@@ -61,6 +63,12 @@ def test_as_a_metric_it_scores_all_answers_together_as_stock_transformers_does(
     found = metric.scores([(RowScore(index=0, values={}, answer=text), row) for text in texts])
     expected = stock_scores(tmp_path / "merged", [("Sky?", text) for text in texts], "Be right.")
     assert found == pytest.approx(expected, abs=1e-4) and found[0] == found[2]
+
+    floor = f"distill.filter_floor={sum(expected[:2]) / 2:.6f}"
+    student = sft_recipe("method=distill", f"distill.teacher={tmp_path}/teacher", f"distill.filter={NAMED}", floor)
+    answers = [({"role": "assistant", "content": text}, row) for text in texts[:2]]
+    passed = passes_filter(with_pinned_reward_models(student), answers)
+    assert passed == [expected[0] > expected[1], expected[1] > expected[0]]
 
 
 def test_a_name_is_resolved_once_and_the_weights_count_wherever_they_lie(release, sft_recipe, tmp_path):

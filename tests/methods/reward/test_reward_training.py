@@ -162,6 +162,11 @@ def test_a_pair_that_does_not_fit_is_dropped_and_never_cut(reward_recipe, pairs)
     assert (summary.rows.train, summary.dropped, summary.truncated) == (4, {"too long": 1}, 0)
 
 
+def test_trls_margin_column_is_named_as_unused(reward_recipe, pairs):
+    summary = prepare(reward_recipe(rows=[pair | {"margin": 1.5} for pair in pairs[:4]])).data.summary
+    assert any("margin" in warning for warning in summary.warnings)
+
+
 def test_a_model_that_cannot_give_one_score_is_refused(reward_recipe, tiny_llama, tuneyard, tmp_path):
     reward_recipe()
     checked = tuneyard("check", "quality.yaml", f"model.name={save_family(tmp_path / 'lfm2', 'lfm2')}")
