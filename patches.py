@@ -91,24 +91,22 @@ def expose_head_bias(head: Any) -> None:
 @contextmanager
 def dora_lengths_from(row_lengths: Callable[..., Any]) -> Iterator[None]:
     """PEFT cannot measure a sharded weight, and rounds a 16-bit one's lengths, so a new adapter changes the model."""
-    from peft.tuners.lora.dora import DoraLinearLayer
-    from torch.nn import Parameter
-
-    stock = DoraLinearLayer.update_layer
+    linear: Any = import_module("peft.tuners.lora.dora").DoraLinearLayer
+    stock = linear.update_layer
 
     def update_layer(layer: Any, **given: Any) -> None:
-        if type(layer) is DoraLinearLayer:
-            layer.weight = Parameter(
-                row_lengths(*(given[key] for key in ("base_layer", "lora_A", "lora_B", "scaling")))
-            )
+        # The classes for embeddings and convolutions inherit this method.
+        if type(layer) is linear:
+            lengths = row_lengths(*(given[key] for key in ("base_layer", "lora_A", "lora_B", "scaling")))
+            layer.weight = import_module("torch.nn").Parameter(lengths)
         else:
             stock(layer, **given)
 
-    DoraLinearLayer.update_layer = update_layer  # type: ignore[method-assign,assignment]
+    linear.update_layer = update_layer
     try:
         yield
     finally:
-        DoraLinearLayer.update_layer = stock  # type: ignore[method-assign]
+        linear.update_layer = stock
 
 
 def keep_trainable_layout(model: Any) -> None:
