@@ -29,7 +29,7 @@ import sys, time
 from support.killer import without_prefects_engine
 from support.steps import Channel
 from tuneyard.cli.main import main
-from tuneyard.launch import launcher
+from tuneyard.launch import launcher, warm
 from tuneyard.store import journal
 from tuneyard.worker.__main__ import run_job
 
@@ -39,6 +39,7 @@ class Stalling(Channel):
 
 journal.LEASE_SECONDS = 2
 without_prefects_engine(setattr)
+warm.start_early = lambda recipe: None
 launcher._launch = lambda assignment, *_: run_job(assignment.jobs[0], Stalling())
 main(sys.argv[1:])
 """
