@@ -23,7 +23,10 @@ from .tracker import Tracker
 ALIAS = "current"
 _KEY, _NEXT_STEP = "tuneyard.key", "tuneyard.next_step"
 # MLflow never changes a parameter, so only the settings that stay as they are for a run's life are sent.
-_PARAMETERS_LEFT_OUT = {"output_dir", "evaluate", "gate", "export", "hub", "wandb", "mlflow", "tensorboard", "compute"}
+_PARAMETERS_LEFT_OUT = {
+    *("output_dir", "evaluate", "gate", "sweep", "export", "hub", "compute"),
+    *("wandb", "mlflow", "tensorboard"),
+}
 _SECONDS_TO_FINISH = 30
 _CLIENT_DEFAULTS = {
     # MLflow's own would spend over four minutes on each call to a server that is down.

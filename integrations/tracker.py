@@ -31,7 +31,7 @@ class Tracker(ABC):
 
     @abstractmethod
     def summarise(self, values: dict[str, Any]) -> None:
-        """Send the test metrics, which are floats, and the verdict."""
+        """Send scores, which are floats, and other facts such as the verdict. The run has then ended."""
 
     @abstractmethod
     def close(self) -> None: ...

@@ -2,6 +2,7 @@
 
 import csv
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from ..errors import UserError
@@ -9,6 +10,7 @@ from ..recipes import Recipe
 from ..store.files import value_hash, write_text
 from ..store.records import RunResult
 from ..store.runs import ReleaseLine, Run
+from ..store.trials import TrialOutcome
 from .mlflow_log import MlflowLog, check_mlflow
 from .tensorboard_log import TensorBoardLog
 from .tracker import Tracker
@@ -30,16 +32,27 @@ def open_trackers(recipe: Recipe, run: Run, wandb_key: str | None = None) -> lis
 
 def send_results(recipe: Recipe, run: Run, result: RunResult, wandb_key: str | None) -> None:
     """Send the test metrics, the verdict, and any steps that a tracker lacks. Once for each result."""
-    summary = _summary(result)
+    _send_once(recipe, run, _summary(result), run.tracked_results, wandb_key)
+    if recipe.mlflow.experiment:
+        _move_alias(recipe, run.release_line)
+
+
+def send_trial(sweep: Recipe, run: Run, outcome: TrialOutcome, wandb_key: str | None) -> None:
+    """Send what became of a sweep's trial. A loser gets no result, so MLflow would show it as running for ever."""
+    score = {} if outcome.score is None else {f"sweep/{outcome.metric}": outcome.score}
+    # TensorBoard's log is written anew each time, and would lose any test metrics.
+    recipe = run.recipe().model_copy(update={"wandb": sweep.wandb, "mlflow": sweep.mlflow, "tensorboard": False})
+    _send_once(recipe, run, score | {"trial": outcome.status}, run.tracked_trial, wandb_key)
+
+
+def _send_once(recipe: Recipe, run: Run, summary: dict[str, Any], mark: Path, wandb_key: str | None) -> None:
     others = recipe.model_dump(include={"mlflow", "tensorboard"}, exclude_defaults=True)
-    mark, key = run.tracked_results, value_hash(summary, recipe.wandb.model_dump(), *others.items())
+    key = value_hash(summary, recipe.wandb.model_dump(), *others.items())
     if not (mark.is_file() and mark.read_text() == key) and (trackers := open_trackers(recipe, run, wandb_key)):
         for tracker in trackers:
             _send(tracker, run, summary)
         if not any(tracker.warnings for tracker in trackers):
             write_text(mark, key)
-    if recipe.mlflow.experiment:
-        _move_alias(recipe, run.release_line)
 
 
 def follow_release(releases: ReleaseLine) -> None:

@@ -64,7 +64,7 @@ class WandbLog(Tracker):
             reinit="create_new",  # the caller may have a run of its own
             mode=mode,
             dir=run.folder,
-            config=recipe.model_dump(exclude={"compute": {"env"}}),
+            config=recipe.model_dump(exclude={"compute": {"env"}, "sweep": True}),
             settings=wandb.Settings(
                 silent=True,
                 console="off",

@@ -101,6 +101,7 @@ class Run:
     announced = path_in_folder(".announced")
     wandb_step = path_in_folder("wandb/next_step")
     tracked_results = path_in_folder(".tracked")
+    tracked_trial = path_in_folder(".tracked-trial")
     tensorboard = path_in_folder("tensorboard")
     lock = path_in_folder(".lock")
 

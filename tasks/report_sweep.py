@@ -5,6 +5,7 @@ import re
 import yaml
 from prefect.artifacts import create_markdown_artifact
 
+from ..integrations.tracking import send_trial
 from ..recipes import Recipe
 from ..recipes.search_space import Space
 from ..reports.sweep import render_sweep, sweep_markdown
@@ -12,6 +13,7 @@ from ..store.files import remove_abandoned, write_text
 from ..store.runs import ReleaseLine
 from ..store.sweeps import Search, SweepFolder, SweepResult
 from ..store.trials import TrialOutcome
+from .runtime.secrets import secret_env
 from .runtime.server import flushed_afterwards, in_background
 from .runtime.task import pipeline_task
 
@@ -19,14 +21,16 @@ from .runtime.task import pipeline_task
 @pipeline_task
 def record_search(winner: Recipe, space: Space, search: Search) -> None:
     """Before the winner meets the test rows, so that a failure there loses nothing of the search."""
-    folder = SweepFolder(search.report.parent)
+    folder, is_tracked = SweepFolder(search.report.parent), winner.wandb.project or winner.mlflow.experiment
     for trial in search.trials:
         run = ReleaseLine.of(winner).run(trial.run_id)
         facts = trial.model_dump(include={"status", "steps", "score"})
         outcome = TrialOutcome(sweep=folder.folder.name, metric=search.metric, **facts)
-        if TrialOutcome.stored_in(run.folder) != outcome:
+        if is_tracked or TrialOutcome.stored_in(run.folder) != outcome:
             with run.locked():
                 outcome.save_in(run.folder)
+                if is_tracked:
+                    send_trial(winner, run, outcome, secret_env(winner).get("WANDB_API_KEY"))
     remove_abandoned(folder.folder)
     write_text(folder.winning_recipe, _as_yaml(winner, search))
     write_text(folder.report, render_sweep(search, space, _as_yaml(winner, search)))

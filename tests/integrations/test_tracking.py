@@ -20,7 +20,7 @@ from support.servers import unused_port
 from support.steps import Channel, prepare
 from support.worker import eventually
 from tuneyard.errors import TuneyardError, UserError
-from tuneyard.flows import sft_flow
+from tuneyard.flows import sft_flow, sweep_flow
 from tuneyard.integrations import mlflow_log
 from tuneyard.integrations.tensorboard_log import TensorBoardLog
 from tuneyard.integrations.tracking import check_trackers
@@ -132,6 +132,24 @@ def test_a_run_is_released_while_mlflow_is_down_and_sent_when_it_is_back(
     client = mlflow.MlflowClient(mlflow_server)
     points = client.get_metric_history(client.get_model_version_by_alias("outage", "current").run_id, "train/loss")
     assert sorted((point.step, point.value) for point in points) == losses_in(result.run_dir)
+
+
+@pytest.mark.filterwarnings("ignore:Artifact creation outside of a flow")
+def test_every_trial_of_a_sweep_ends_in_mlflow_with_its_score(mlflow_server, sft_recipe, inline_jobs, monkeypatch):
+    import mlflow
+
+    without_prefects_engine(monkeypatch.setattr)
+    monkeypatch.setattr("gc.collect", lambda *generation: 0)
+    tracked = ("name=swept", "mlflow.experiment=swept", f"mlflow.tracking_uri={mlflow_server}", "data.test_fraction=0")
+    space = ("sweep.space.train.learning_rate=[1e-5, 1e-2, 1e30]", "sweep.prune=false", "train.max_steps=2")
+    sweep = sweep_flow(sft_recipe(*QUICK, *tracked, *space))
+    client = mlflow.MlflowClient(mlflow_server)
+    runs = client.search_runs([client.get_experiment_by_name("swept").experiment_id])
+    assert {run.data.tags["trial"]: (run.info.status, run.data.metrics.get("sweep/loss")) for run in runs} == {
+        trial.status: ("FINISHED", trial.score) for trial in sweep.trials
+    }
+    assert len({run.data.params["train.learning_rate"] for run in runs}) == 3
+    assert not [key for run in runs for key in run.data.params if key.startswith("sweep")]
 
 
 def test_a_server_that_never_answers_holds_up_neither_the_steps_nor_a_release(sft_recipe, monkeypatch):
