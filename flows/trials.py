@@ -110,7 +110,7 @@ class TrialMaker:
 
     @staticmethod
     def _files_key(recipe: Recipe) -> str:
-        return value_hash(recipe.data.model_dump(include={"train"}))
+        return value_hash(recipe.data.model_dump(include={"train", "long_text"}))
 
     def _require_scorable(self, recipe: Recipe, start: StartingModel, data: PreparedData) -> None:
         rows = validation_sample(data, recipe.evaluate.max_rows)

@@ -1,6 +1,7 @@
 """The settings of `tuneyard sweep`."""
 
 import math
+import re
 from typing import Any
 
 from pydantic import Field, field_validator
@@ -42,7 +43,7 @@ def _checked(key: str, values: Any) -> Any:
         return _checked_range(key, values)
     if not isinstance(values, list) or not values:
         raise ValueError(f"{key} needs {_EXAMPLE}")
-    if any("://" in text and "?" in text for text in map(str, values)):
+    if any(re.search(r"://\S*\?", str(value)) for value in values):
         raise ValueError(f"{key} has a URL with a ?, which may hold a secret. Download the file, and name its path")
     return [value for place, value in enumerate(values) if value not in values[:place]]
 

@@ -16,7 +16,9 @@ class SampleRow:
 
 def read_sample(rows: PreparedRows, count: int) -> list[SampleRow]:
     """The test rows that are scored. A score's `index` is its row's place in this list."""
-    return [
-        SampleRow(json.loads(row["row"]), f"{row['group']:016x}", json.loads(row["slices"] or "{}"))
-        for row in rows.held_out(count)
-    ]
+    return list(map(sample_row, rows.held_out(count)))
+
+
+def sample_row(row: dict[str, Any]) -> SampleRow:
+    """From a row of a held-out split's table."""
+    return SampleRow(json.loads(row["row"]), f"{row['group']:016x}", json.loads(row["slices"] or "{}"))

@@ -9,7 +9,7 @@ from .files import file_hash, value_hash
 from .prepared import PreparedData
 from .records import Scores, StoredRecord
 from .runs import Run
-from .samples import SampleRow
+from .samples import SampleRow, sample_row
 from .sweeps import TrialStatus
 
 
@@ -71,8 +71,7 @@ def validation_sample(data: PreparedData, count: int) -> list[SampleRow]:
     table = pa.ipc.open_stream(pa.memory_map(str(data.files.table("validation")))).read_all()
     order = [value_hash(without_system_turns(json.loads(row.as_py()))) for row in table["row"]]
     chosen = pa.array(sorted(sorted(range(len(order)), key=order.__getitem__)[:count]), pa.int64())
-    rows = table.select(["row", "group"]).take(chosen).to_pylist()
-    return [SampleRow(json.loads(row["row"]), f"{row['group']:016x}") for row in rows]
+    return list(map(sample_row, table.select(["row", "group", "slices"]).take(chosen).to_pylist()))
 
 
 def without_system_turns(content: dict[str, Any]) -> dict[str, Any]:

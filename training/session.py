@@ -120,6 +120,8 @@ def _save_model(trainer: StepTrainer, history: History, resumed_from: int | None
     if trainer.saves_last_model:
         with new_folder(run.last_model) as folder:
             _write_model(trainer, last, folder)
+    # An earlier attempt may have diverged, as in float16 on an older GPU.
+    (run.folder / Divergence.file_name).unlink(missing_ok=True)
     cost = checkpoints.cost_at(last)
     trainable, total = count_parameters(trainer.model)
     Training(

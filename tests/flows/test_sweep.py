@@ -17,11 +17,13 @@ from support.tiny import COLOURS, colour_rows, write_rows
 from tuneyard.errors import UserError
 from tuneyard.flows import sweep_flow
 from tuneyard.flows.side_by_side import side_by_side
+from tuneyard.flows.trials import TrialMaker
 from tuneyard.launch import launcher
 from tuneyard.recipes import load_recipe
 from tuneyard.store.runs import ReleaseLine
-from tuneyard.store.trials import validation_sample
+from tuneyard.store.trials import Divergence, validation_sample
 from tuneyard.tasks.prune import prune
+from tuneyard.tasks.run_trial import run_trial
 
 pytestmark = pytest.mark.filterwarnings("ignore:Artifact creation outside of a flow")
 
@@ -227,3 +229,24 @@ def test_trials_whose_scores_would_not_compare_are_refused_before_any_trains(
     with pytest.raises(UserError, match=message):
         sweep_flow(recipe := sft_recipe(override))
     assert (set(inline_jobs), ReleaseLine.of(recipe).all_runs()) == ({"prepare"}, [])
+
+
+def test_a_trial_finds_its_files_by_its_own_long_text_setting(
+    sft_recipe, inline_jobs, plain_calls, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "docs").mkdir()
+    (tmp_path / "docs/a.txt").write_text("The sky\nis blue\nby day")
+    write_rows(tmp_path / "validation.jsonl", colour_rows(12, 500))
+    data = ("data.train=docs", "data.validation=validation.jsonl", "data.test_fraction=0")
+    maker = TrialMaker(sft_recipe(*data, "sweep.metric=exact_match", "sweep.space.data.long_text=[truncate, split]"))
+    assert all(maker.add({"data.long_text": value}) for value in ("truncate", "split"))
+    assert [entry.data.summary.rows.train for entry in maker.open_added()] == [3, 1]
+
+
+def test_a_run_that_diverged_once_and_was_trained_later_is_scored(sft_recipe, inline_jobs, plain_calls):
+    own = prepare(sft_recipe("train.max_steps=1"))
+    Divergence(step=1).save_in(own.run.folder)
+    own.train()
+    stage = run_trial(own.recipe, own.run, own.start, own.data, "loss", 1.0, threading.Event())
+    assert (stage.divergence, stage.scores.step) == (None, 1)

@@ -92,3 +92,8 @@ def test_a_sweep_that_would_mislead_or_fail_is_refused_at_once(recipe, text, mes
 )
 def test_a_key_that_leaves_the_metric_alone_may_be_searched(recipe, text):
     assert checked(recipe(text)).keys() == yaml.safe_load(text)["sweep"]["space"].keys()
+
+
+def test_a_prompt_with_a_link_and_a_question_is_no_secret(recipe):
+    prompts = ["Be brief.", "See https://example.org/help. Is it there?"]
+    assert checked(recipe(f"sweep: {{space: {{data.system_prompt: {prompts}}}}}")) == {"data.system_prompt": prompts}
