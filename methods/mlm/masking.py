@@ -49,8 +49,10 @@ class Masker:
         self.is_ordinary = np.zeros(max(tokenizer.get_vocab().values()) + 1, dtype=bool)
         self.is_ordinary[self.ordinary] = True
 
-    def for_training(self, ids: Sequence[int], seed: int, epoch: int, row: int) -> MaskedRow:
-        return self._mask(np.array(ids, dtype=np.int64), np.random.default_rng([seed, epoch, row]))
+    def for_training(self, ids: Sequence[int], seed: int, epoch: int, row: int, part: int = 0) -> MaskedRow:
+        """`part` tells apart the windows of one long text, and the repeats of one row in a mixture."""
+        random = np.random.default_rng([seed, epoch, row, part] if part else [seed, epoch, row])
+        return self._mask(np.array(ids, dtype=np.int64), random)
 
     def for_scoring(self, ids: Sequence[int]) -> MaskedRow:
         """Decided by the row's tokens alone, so every validation and every model meets the same masks."""

@@ -3,6 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch.nn.functional import cross_entropy
 from transformers import TrainingArguments
@@ -32,6 +33,7 @@ class MLMTrainer(StepTrainer):
                 "This model cannot recompute its activations. Set compute.activation_checkpointing to false, "
                 "and lower data.max_length if memory is short."
             )
+        setup = replace(setup, train_rows=_with_parts(setup.train_rows))
         self.uses_ranger = setup.recipe.train.optim == RANGER21
         super().__init__(setup, **(_ranger_trainer_options(setup) if self.uses_ranger else _trainer_options(setup)))
         self.packs_rows = can_pack(self.model)
@@ -52,7 +54,8 @@ class MLMTrainer(StepTrainer):
     def batch_items(self, record: dict[str, Any], epoch: int | None) -> list[BatchItem]:
         if epoch is None:
             return [self.masker.for_scoring(record["ids"]).item()]
-        return [self.masker.for_training(record["ids"], self.args.seed, epoch, record["index"]).item()]
+        place = record["index"], record.get("part", 0)
+        return [self.masker.for_training(record["ids"], self.args.seed, epoch, *place).item()]
 
     def collate(self, items: list[BatchItem]) -> dict[str, Any]:
         rows = [item.payload for item in items]
@@ -76,6 +79,13 @@ class MLMTrainer(StepTrainer):
         if "learning_rate" in logs and self.uses_ranger:
             logs["learning_rate"] = self.optimizer.optimizer.current_lr
         super().log(logs, start_time)
+
+
+def _with_parts(rows: Any) -> Any:
+    """Numbers the rows that have one index, so that each gets masks of its own. The indexes are in order."""
+    indexes = rows.data.column("index").to_numpy()
+    parts = np.arange(len(indexes)) - indexes.searchsorted(indexes)
+    return rows.add_column("part", parts) if parts.any() else rows
 
 
 def _trainer_options(setup: TrainingSetup[MLMRecipe]) -> dict[str, Any]:
