@@ -21,14 +21,14 @@ _HELD_OUT_ROWS_KEPT = 100  # in each split, however small a source's `max_rows` 
 _MANY_REPEATS = 4
 
 
-def held_out_elsewhere(prompts: Hashes, splits: Splits, origins: Origins, sources: int) -> NDArray[np.bool_]:
-    """The rows whose prompt another source holds out more strictly, as it may where the two are grouped otherwise."""
+def held_out_elsewhere(same: Hashes, splits: Splits, origins: Origins, sources: int) -> NDArray[np.bool_]:
+    """The rows of which another source holds out a copy more strictly. `same` is equal for copies."""
     found = np.zeros(len(splits), dtype=bool)
     for number in range(sources):
         others = (origins != number) & (origins < sources)
         for split in (TRAIN, VALIDATION):
             own = (origins == number) & (splits == split)
-            found[own] = np.isin(prompts[own], prompts[others & (splits > split)])
+            found[own] = np.isin(same[own], same[others & (splits > split)])
     return found
 
 

@@ -264,7 +264,7 @@ def _encode_chunk(stage: Stage, encoder: Encoder, classes: Classes | None, chunk
     for row in stage.rows(chunk):
         content, split, origin = json.loads(row.content), stage.splits[row.index], int(stage.origins[row.index])
         if stage.duplicates[row.index]:
-            why = UnusableRow("held out in another source", "another source holds out a row with the same prompt")
+            why = UnusableRow("held out in another source", "another source holds out this row or its prompt")
             result.dropped.append((row.file, row.line, why))
         try:
             encoded = None if split == LEFT_OUT else encoder.encode(content)

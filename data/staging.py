@@ -93,6 +93,10 @@ def stage_rows(
     unreadable: Counter[int] = Counter()
     # Without a column of groups, one prompt has one split in every source.
     may_part = data.is_mixture and any("group" in data.for_source(number).columns for number in range(len(names)))
+    # Two sources may make different prompts of one row, as the two directions of a translation do.
+    readers = {(file.content_hash, file.source) for file in files.get("train", ())}
+    shares_files = data.is_mixture and len(readers) > len({content for content, _ in readers})
+    places = array("Q")
 
     def spill() -> None:
         chunks[chunk := folder / str(len(chunks))] = range(len(groups) - len(pending), len(groups))
@@ -102,7 +106,9 @@ def stage_rows(
     for split, file in ((split, file) for split, name in enumerate(SPLITS) for file in files.get(name, ())):
         origin = (file.source or 0) if split == TRAIN else len(names) + split - 1
         own_slice = {SOURCE: names[origin]} if split == TRAIN and len(names) > 1 else {}
+        last, place = None, 0
         for source, row in parse_rows([file], row_format, data, warnings, slices.names):
+            last, place = source, place + (source is not last)
             if isinstance(row, BadRow):
                 row_log.drop(source.file, source.line, row)
                 unreadable[origin] += not isinstance(row, UnusableRow)
@@ -119,6 +125,8 @@ def stage_rows(
             origins.append(origin)
             if may_part:
                 prompts.append(prompt_hash(opening, row_format.exchange(row.content)))
+            if shares_files:
+                places.append(text_hash(f"{file.content_hash} {place}"))
             characters += len(content)
             if len(pending) >= _CHUNK_ROWS or characters >= _CHUNK_CHARACTERS:
                 spill()
@@ -129,9 +137,9 @@ def stage_rows(
     unsampled = data.model_copy(update={"max_rows": None}) if data.is_mixture else data
     splits, split_warnings = assign_splits(hashes, keys, unsampled, recipe.seed)
     duplicates = np.zeros(len(splits), dtype=bool)
-    if may_part:
-        duplicates = held_out_elsewhere(np.asarray(prompts, np.uint64), splits, sources, len(names))
-        splits[duplicates] = LEFT_OUT
+    for same in filter(None, (prompts, places)):
+        duplicates |= held_out_elsewhere(np.asarray(same, np.uint64), splits, sources, len(names))
+    splits[duplicates] = LEFT_OUT
     if data.is_mixture:
         sample_sources(splits, hashes, sources, data, recipe.seed)
     stage = Stage(data, chunks, hashes, splits, keys, sources, unreadable, duplicates, row_format, slices)

@@ -72,17 +72,31 @@ def is_clutter(name: str) -> bool:
     return name.startswith((".", "_", "~$")) or bool(_PAPERWORK.fullmatch(name))
 
 
+def is_skipped_document(path: PurePath) -> bool:
+    """Among documents, _index.md or notice-period.txt may well be one that the user wants."""
+    return is_clutter(path.name) and not path.name.startswith((".", "~$")) and _ending(path) in (MARKDOWN, ".txt")
+
+
 def row_files(paths: Iterable[PurePath], documents: bool = False) -> list[PurePath]:
     """Those of `paths`, which are relative to a folder, that hold rows; in order."""
-    visible = sorted(path for path in paths if not any(map(is_clutter, path.parts)))
+    listed = sorted(path for path in paths if not any(map(is_clutter, path.parts[:-1])))
+    visible = [path for path in listed if not is_clutter(path.name)]
+    if documents and (skipped := list(filter(is_skipped_document, listed))):
+        logger.warning(
+            "Skipped %s: the name starts with _, or is like that of a README or a licence. To use one, rename it.",
+            _first_of(skipped),
+        )
     media = {path for path in visible if _is_media(path)}
     sidecars = {path.with_suffix(".json") for path in media if path.suffix.lower() == ".wav"}
     endings = {*FORMATS, *([MARKDOWN] if documents else [])}
     if unknown := [path for path in visible if path not in media and _ending(path) not in endings]:
-        more = f" and {len(unknown) - 1} more" if len(unknown) > 1 else ""
         fix = ABOUT_MARKDOWN if any(map(is_markdown, unknown)) else ""
-        logger.warning("Skipped %s%s: a data file's name ends in one of %s.%s", unknown[0], more, ENDINGS, fix)
+        logger.warning("Skipped %s: a data file's name ends in one of %s.%s", _first_of(unknown, 1), ENDINGS, fix)
     return [path for path in visible if _ending(path) in endings and path not in sidecars]
+
+
+def _first_of(paths: list[PurePath], shown: int = 5) -> str:
+    return ", ".join(map(str, paths[:shown])) + (f" and {len(paths) - shown} more" if paths[shown:] else "")
 
 
 def _ending(path: PurePath) -> str:

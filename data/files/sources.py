@@ -12,7 +12,7 @@ from ...recipes.secrets import unsealed_url
 from ...store.files import file_hash, value_hash
 from ...store.records import Record
 from .downloads import download, shown_url
-from .file_kinds import ENDINGS, MARKDOWN, Format, format_of, is_clutter, row_files
+from .file_kinds import ENDINGS, MARKDOWN, Format, format_of, is_clutter, is_skipped_document, row_files
 from .hub_datasets import fetch_dataset, pick_split
 from .split_files import for_split
 
@@ -139,7 +139,7 @@ def _walk(path: Path, above: frozenset[Path] = frozenset()) -> Iterator[Path]:
         yield path
     elif (real := path.resolve()) not in above:  # a link may lead back up
         for child in path.iterdir():
-            if not is_clutter(child.name):
+            if not is_clutter(child.name) or is_skipped_document(child):
                 yield from _walk(child, above | {real})
 
 

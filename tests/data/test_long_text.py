@@ -107,12 +107,16 @@ def test_a_folder_of_documents_is_trained_whole_and_each_stays_in_one_split(sft_
     assert prepared.evaluate()[0].metrics["loss"] == pytest.approx(float(expected), rel=1e-5)
 
 
-def test_a_masked_lm_trains_and_is_scored_on_windows(docs):
+def test_a_masked_lm_trains_and_is_scored_on_windows_that_each_have_their_own_masks(docs):
     Path("mlm.yaml").write_text(
         "method: mlm\nmodel: {name: from-scratch, config: {hidden_size: 32, num_hidden_layers: 1, vocab_size: 300}}\n"
         "data: {train: docs, long_text: split, max_length: 16}\ntrain: {max_steps: 1}"
     )
     prepared = prepare(load_recipe("mlm.yaml"))
+    trainer = prepared.trainer()
+    windows = [row for row in trainer.train_dataset if len(row["ids"]) == 16]
+    masks = {tuple(trainer.batch_items(row, 0)[0].payload.predicted) for row in windows}
+    assert len(masks) > 2 * len({row["index"] for row in windows})
     prepared.train()
     assert len(prepared.evaluate()[1].rows) == prepared.data.summary.rows.test > 5
 
@@ -170,3 +174,13 @@ def test_only_text_files_of_a_folder_or_glob_are_documents(docs):
     fsspec.filesystem("memory").put(str(folder), "/documents", recursive=True)
     assert read(folder) == read(folder / "*") == read("memory://documents/") == rows
     assert read(folder / "a.txt") == [{"text": "x"}, {"text": "y"}]
+
+
+def test_a_document_that_is_named_like_paperwork_is_not_skipped_silently(docs, caplog):
+    for name in ("notice-period.txt", "_index.md", ".hidden.md"):
+        (docs / name).write_text("z")
+    fsspec.filesystem("memory").put(str(docs), "/paperwork", recursive=True)
+    for location in (docs, docs / "*", "memory://paperwork/"):
+        caplog.clear()
+        assert len(read(location)) == 20
+        assert caplog.text.count("Skipped _index.md, notice-period.txt:") == 1

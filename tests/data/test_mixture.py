@@ -8,11 +8,16 @@ import pytest
 
 from support.steps import prepare, relative_error
 from support.tiny import colour_rows, write_rows
+from tuneyard.data.chat.classes import answer_of
 from tuneyard.data.feed_changes import compare_feeds
 from tuneyard.errors import Interrupted, UserError
+from tuneyard.evaluation.answers import answered_row
+from tuneyard.evaluation.grading import apply_metrics
 from tuneyard.methods import encoding
 from tuneyard.store.feed import FeedDigest
 from tuneyard.store.prompt_defaults import prompt_defaults
+from tuneyard.store.records import Scores
+from tuneyard.store.trials import validation_sample
 
 CHAT = "path: chat.jsonl, columns: {prompt: q, completion: a}, system_prompt: Be kind."
 NO_SPLITS = ("data.test_fraction=0", "data.validation_fraction=0")
@@ -179,3 +184,32 @@ def test_a_mixture_is_retrained_scored_by_source_and_asked_in_each_sources_colum
     assert "system turn" not in " ".join(own["warnings"])
     assert tuneyard("eval", "colours", "--data", "chat.jsonl", "--json").json["models"][0]["rows"] == 40
     assert len(tuneyard("predict", "colours", "--file", "chat.jsonl", "--max-new-tokens", 1).lines) == 40
+
+
+def test_a_held_out_row_is_not_trained_through_a_source_that_reads_its_file_the_other_way_round(sft_recipe, tmp_path):
+    (tmp_path / "words.json").write_text(json.dumps([{"en": f"word {n}", "de": f"Wort {n}"} for n in range(100)]))
+    sources = [
+        {"path": str(tmp_path / "words.json"), "columns": {"prompt": asked, "completion": answer}}
+        for asked, answer in (("en", "de"), ("de", "en"))
+    ]
+    prepared = prepare(sft_recipe(f"data.train={json.dumps(sources)}"))
+    trained, validated, tested = (
+        Counter(text.partition("word ")[2].partition("<")[0] for text in texts(prepared, split))
+        for split in ("train", "validation", "test")
+    )
+    assert validated and tested and set(trained.values()) == {2}
+    assert sorted([*trained, *validated, *tested], key=int) == list(map(str, range(100)))
+
+
+def test_free_text_is_no_class_on_a_sweeps_validation_rows(mixture):
+    chat = [*chats(300), *({"q": f"Is it {n}?", "a": "Yes"} for n in range(30))]
+    prepared = prepare(mixture("weight: 0.5", "data.validation_fraction=0.2", chat=chat))
+    rows = validation_sample(prepared.data, 1000)
+    # Right on every colour, and wrong on all of the chat.
+    answers = [answered_row(at, row, answer_of(row.content), True) for at, row in enumerate(rows)]
+    for answer, row in zip(answers, rows, strict=True):
+        if "Be kind." in json.dumps(row.content):
+            answer.answer, answer.answer_message = "No", None
+    scores = apply_metrics(prepared.recipe, Scores(metrics={}, rows=answers), rows, ["macro_f1"], prepared.data.classes)
+    assert "Yes" in (answer.reference for answer in answers)
+    assert scores.metrics["macro_f1"] == 1
