@@ -16,10 +16,12 @@ from ..data.sets import SetSource, beside_training, set_warnings
 from ..errors import UserError
 from ..evaluation.judge import wants_judge
 from ..evaluation.metrics import check_metric_names, load_metrics, named_metrics
+from ..evaluation.ranking import ranking_metric, require_one_scale
 from ..launch.converters import check_architecture, check_programs
 from ..launch.topology import topology_of
 from ..methods import row_format
 from ..recipes import Recipe, load_recipe
+from ..recipes.search_space import search_space
 from ..recipes.secrets import sealed, step_env, warn_of_unset_variables
 from ..reports.wording import duration, source_shares, truncation
 from ..store.cache import cache_folder
@@ -54,6 +56,8 @@ def command(arguments: Namespace) -> None:
     if arguments.gpu is not None and arguments.time:
         raise UserError("--time takes real steps on this machine, so it cannot be used with --gpu. Leave one out.")
     check_metric_names(recipe)
+    if recipe.sweep.space or recipe.sweep.metric:
+        require_one_scale(recipe, search_space(recipe), ranking_metric(recipe))
     warn_of_unset_variables(recipe)
     os.environ.update(step_env(recipe))
     ReleaseLine.of(recipe).require_safe_storage()

@@ -97,3 +97,10 @@ def test_a_key_that_leaves_the_metric_alone_may_be_searched(recipe, text):
 def test_a_prompt_with_a_link_and_a_question_is_no_secret(recipe):
     prompts = ["Be brief.", "See https://example.org/help. Is it there?"]
     assert checked(recipe(f"sweep: {{space: {{data.system_prompt: {prompts}}}}}")) == {"data.system_prompt": prompts}
+
+
+@pytest.mark.parametrize("command", ["check", "sweep"])
+def test_a_command_names_a_mistake_in_the_space_before_it_fetches_anything(recipe, tuneyard, command):
+    recipe("sweep: {space: {lora.rank: [8, 32]}}")
+    outcome = tuneyard(command, "recipe.yaml")
+    assert (outcome.code, outcome.err) == (2, "Error: sweep.space: lora.rank is not a setting. Here that is lora.r.\n")
