@@ -31,7 +31,7 @@ class Hardware:
 
     @classmethod
     def of_this_process(cls, recipe: Recipe) -> Self:
-        """In a process that `accelerate launch` started."""
+        """In a process that trains or scores."""
         device, processes = current_device(), int(os.environ.get("WORLD_SIZE", 1))
         return cls(device.type, memory_bytes(device), compute_dtype(recipe.model, device), processes, shard_count() > 1)
 

@@ -52,7 +52,8 @@ def _needs_sharding(recipe: Recipe, start: StartingModel) -> bool:
         if not any(run.training() and run.info().start.base.commit == start.base.commit for run in releases.runs()):
             raise UserError(fit.shortage)
         logger.warning("%s", fit.shortage)
-    if not known:
+    # A torch that cannot use the GPUs measures the CPU, and its answer must not outlast the repair.
+    if not known and fit.on_gpu == bool(topology.gpus):
         fit.write(note)
     return fit.sharded and not topology.sharded
 

@@ -26,5 +26,6 @@ def run(job: FitJob, channel: Channel) -> None:
     machine = Hardware.of_this_machine(recipe, job.processes, job.machines)
     hardware = with_strategy(model, recipe, machine, job.sharded, beside)
     cost = footprint(model, recipe, hardware, beside)
-    fit = Fit(sharded=hardware.sharded, shortage=shortage(cost, recipe, _SHORT_ROW, hardware))
+    problem = shortage(cost, recipe, _SHORT_ROW, hardware)
+    fit = Fit(sharded=hardware.sharded, shortage=problem, on_gpu=hardware.kind == "cuda")
     write_text(job.out, fit.model_dump_json())

@@ -158,6 +158,7 @@ class Fit(StoredRecord):
 
     sharded: bool
     shortage: str | None  # why the model cannot be trained here
+    on_gpu: bool | None = None  # which kind of device was measured, if any was
 
 
 class ExportJob(_Job):

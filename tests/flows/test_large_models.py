@@ -1,16 +1,20 @@
 """Models that are too large for one device are planned from their config. No test has their weights."""
 
+import inspect
 from pathlib import Path
 
 import pytest
+import torch
 from huggingface_hub import try_to_load_from_cache
 from transformers import AutoConfig
 
+from support.steps import Channel
 from support.tiny import make_tokenizer
 from tuneyard.errors import UserError
 from tuneyard.flows import sft_flow
 from tuneyard.models import hardware
 from tuneyard.tasks.resolve_model import resolve_model
+from tuneyard.worker import fit
 
 RECIPE_70B = Path(__file__).parents[2] / "examples" / "sft" / "gpu" / "llama-70b.yaml"
 LLAMA_70B = {"hidden_size": 8192, "intermediate_size": 28672, "num_hidden_layers": 80, "num_attention_heads": 64}
@@ -100,3 +104,19 @@ def test_the_fit_is_checked_once_for_the_same_recipe_and_machine(inline_jobs, sf
     monkeypatch.setattr(hardware, "memory_bytes", lambda device: 256 * 10**9)
     monkeypatch.setattr("tuneyard.tasks.resolve_model.usable_memory", lambda: 256 * 10**9)
     assert resolve_model(recipe)[0].compute.strategy == "auto"
+
+
+def test_a_fit_is_not_remembered_while_torch_cannot_use_the_gpus(sft_recipe, tmp_path, monkeypatch):
+    ran, gpus = [], {"0": "GPU-0"}
+    monkeypatch.setattr("tuneyard.tasks.resolve_model.run_jobs", lambda jobs, *_: ran.append(fit.run(*jobs, Channel())))
+    monkeypatch.setattr("tuneyard.launch.topology.visible_gpus", lambda env: gpus)
+    monkeypatch.setattr(hardware, "current_device", lambda: torch.device("cpu"))
+    monkeypatch.setattr(hardware, "memory_bytes", lambda device: 64 * 10**9)
+    recipe = sft_recipe(f"model.name={without_weights(tmp_path / 'model', LLAMA_1B)}")
+    for _ in range(2):
+        inspect.unwrap(resolve_model)(recipe)
+    assert len(ran) == 2
+    gpus.clear()
+    for _ in range(2):
+        inspect.unwrap(resolve_model)(recipe)
+    assert len(ran) == 3
