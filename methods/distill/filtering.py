@@ -1,9 +1,12 @@
 """Says which of a teacher's answers pass `distill.filter`."""
 
+import gc
 from collections.abc import Sequence
 from importlib.util import find_spec
 from itertools import compress
 from typing import Any, cast
+
+import torch
 
 from ...data.chat.messages import Message
 from ...errors import UserError
@@ -14,6 +17,7 @@ from ...models.memory import scoring_tokens
 from ...recipes import DistillRecipe
 from ...store.samples import SampleRow
 from ..grpo.judging import Judge
+from ..reward.scorer import scorer_of
 
 
 def filter_of(recipe: DistillRecipe) -> Metric | None:
@@ -35,6 +39,15 @@ def refuse_filter_of_references(recipe: DistillRecipe) -> None:
 
 def passes_filter(recipe: DistillRecipe, answers: Sequence[tuple[Message, dict[str, Any]]]) -> list[bool]:
     """Each answer comes with its row. One to which the filter does not apply passes."""
+    passing = _passing(recipe, answers)
+    # The student's memory plan counts neither a reward model nor a judge. Their patched layers refer back to them.
+    scorer_of.cache_clear()
+    gc.collect()
+    torch.cuda.empty_cache()
+    return passing
+
+
+def _passing(recipe: DistillRecipe, answers: Sequence[tuple[Message, dict[str, Any]]]) -> list[bool]:
     floor, metric = recipe.distill.filter_floor, filter_of(recipe)
     scored = [(answered_row(0, SampleRow(content), answer, True), content) for answer, content in answers]
     if recipe.distill.filter == JUDGE:

@@ -1,6 +1,7 @@
 """A reward model's run, named as a metric or as a GRPO reward."""
 
 import shutil
+import weakref
 
 import pytest
 
@@ -11,7 +12,7 @@ from tuneyard.deployments.paths import Volume, with_job_paths
 from tuneyard.errors import Interrupted, UserError
 from tuneyard.evaluation.metrics import load_metrics
 from tuneyard.flows.trials import TrialMaker
-from tuneyard.methods.distill.filtering import passes_filter
+from tuneyard.methods.distill.filtering import filter_of, passes_filter
 from tuneyard.methods.reward import scorer
 from tuneyard.models.sources import fill_defaults, resolve_start
 from tuneyard.store.identity import gate_identity, metrics_key
@@ -69,6 +70,16 @@ def test_as_a_metric_it_scores_all_answers_together_as_stock_transformers_does(
     answers = [({"role": "assistant", "content": text}, row) for text in texts[:2]]
     passed = passes_filter(with_pinned_reward_models(student), answers)
     assert passed == [expected[0] > expected[1], expected[1] > expected[0]]
+
+
+def test_a_filter_leaves_the_device_to_the_student(release, sft_recipe, tmp_path):
+    release()
+    student = sft_recipe("method=distill", f"distill.teacher={tmp_path}/teacher", f"distill.filter={NAMED}")
+    student = with_pinned_reward_models(student)
+    model = weakref.ref(filter_of(student).function()._model)
+    assert model() is not None
+    passes_filter(student, [({"role": "assistant", "content": "red"}, {"prompt": [{"role": "user", "content": "Hi"}]})])
+    assert model() is None
 
 
 def test_a_name_is_resolved_once_and_the_weights_count_wherever_they_lie(release, sft_recipe, tmp_path):
