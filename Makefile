@@ -9,10 +9,11 @@ UV ?= $(shell command -v uv)
 unexport PYTHONDONTWRITEBYTECODE
 
 # uv reads none of pip's settings, so it is told where pip would look. Its own variables come first.
+# An environment that uv made has no pip to ask.
 define AS_PIP_WOULD
 import os, subprocess, sys
 from ast import literal_eval
-listed = subprocess.check_output([sys.executable, "-m", "pip", "config", "list"], text=True).splitlines()
+listed = subprocess.run([sys.executable, "-m", "pip", "config", "list"], capture_output=True, text=True).stdout.splitlines()
 pairs = [line.split("=", 1) for part in ("global.", "install.", ":env:.") for line in listed if line.startswith(part)]
 pip = {key.partition(".")[2]: literal_eval(value) for key, value in pairs}
 env = {
