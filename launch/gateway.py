@@ -128,7 +128,7 @@ class Gateway:
             except httpx.TransportError:
                 return _error(502, _ENGINE_STOPPED)
         if answer.is_error:
-            return _error(answer.status_code, text[:2000])
+            return _error(answer.status_code, _engine_message(text)[:2000])
         return Response(_for_client(text, backend, cutter), media_type="application/json")
 
     async def _is_too_long(self, backend: Backend, request: dict[str, Any]) -> bool:
@@ -195,10 +195,19 @@ def _for_client(text: str, backend: Backend, cutter: StopCutter | None) -> str:
     return text
 
 
+def _engine_message(text: str) -> str:
+    """An OpenAI client shows `message`, which must not be the engine's whole JSON."""
+    with suppress(ValueError):
+        match json.loads(text):
+            case {"error": {"message": str(message)}} | {"error": str(message)} | {"detail": str(message)}:
+                return message
+    return text
+
+
 def _one_less(backend: Backend) -> None:
     backend.open_requests -= 1
 
 
 def _error(status: int, message: str) -> Response:
     kind = "server_error" if status >= 500 else "invalid_request_error"
-    return JSONResponse({"error": {"message": message, "type": kind}}, status)
+    return JSONResponse({"error": {"message": message, "type": kind, "param": None, "code": None}}, status)

@@ -98,6 +98,16 @@ def test_a_field_that_the_engine_would_ignore_is_refused(quirks):
 
 
 @pytest.mark.parametrize(
+    "said",
+    [{"error": {"code": 400, "message": "Too long."}}, {"error": "Too long."}, {"detail": "Too long."}, "Too long."],
+)
+def test_an_engines_error_reaches_the_client_in_openais_shape(said):
+    answer = asked(TRANSFORMERS, Response(400, said))
+    error = {"message": "Too long.", "type": "invalid_request_error", "param": None, "code": None}
+    assert (answer.status_code, answer.json()) == (400, {"error": error})
+
+
+@pytest.mark.parametrize(
     ("pieces", "stop", "text"),
     [(["me", "ow"], ["w", "o"], "me"), (["a E", "N", "D b", "c"], "END", "a "), (["a E", "b EN"], "END", "a Eb EN")],
 )
