@@ -23,7 +23,14 @@ def read(columns: Columns, data: ChatDataSettings) -> list[Row]:
         raise OtherMethodRow("unknown shape", "it is a preference pair", "dpo")
     thumb = read_thumb(columns)
     columns.use(*(name for name in THUMBS if as_thumb(columns.get(name)) == (thumb > 0)))  # they repeat the vote
-    return [_rated(row, thumb, columns) for row in sft.read(columns, data)]
+    rows = [_rated(row, thumb, columns) for row in sft.read(columns, data)]
+    if thumb is not True and thumb == 1 and (name := thumb_column(columns)) in ("rating", "user_rating"):
+        doubt = (
+            f"A 1 in {columns.label(name)} is read as a thumbs up. If it means one star, name the column that holds "
+            "the vote, as in data.columns: {label: thumbs}."
+        )
+        return [replace(row, warning=row.warning or doubt) for row in rows]
+    return rows
 
 
 def _rated(row: Row, thumb: Thumb, columns: Columns) -> Row:

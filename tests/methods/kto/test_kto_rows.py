@@ -74,6 +74,14 @@ def test_a_vote_may_be_in_an_object_or_repeated_and_a_class_is_not_taken_for_it(
     assert len(warnings) == 1 and '"comment" in "feedback"' in warnings[0]
 
 
+def test_a_rating_of_one_may_be_a_star_and_is_warned_of(read):
+    _, warnings = read([ROW | {"thumbs": "up", "rating": 1}, ROW | {"rating": "up"}])
+    assert not any("one star" in line for line in warnings)
+    _, warnings = read([ROW | {"thumbs": "up"}, ROW | {"rating": 1}])
+    assert sum("one star" in line for line in warnings) == 1
+    assert read([ROW | {"rating": 1}], "data.columns.label=rating")[1] == []
+
+
 @pytest.mark.parametrize("value", [4, 0.5, "billing", [1]])
 def test_what_is_no_vote_makes_a_bad_row(read, value):
     (problem,), _ = read([ROW | {"rating": value}])
