@@ -50,8 +50,8 @@ def command(arguments: Namespace) -> None:
 def _look_at(method: str, location: str, folder: Path) -> tuple[str, dict[str, str]]:
     """The location as the recipe in `folder` names it, and a guess at `data.columns` if the rows need one."""
     recipe, row_format = recipe_for_file(method, location, []), methods.row_format(method)
-    files = find_files(recipe.data.train, "train", cache_folder(recipe))
-    absolute = recipe.data.train[0]
+    absolute = recipe.data.sources[0].path
+    files = find_files([absolute], "train", cache_folder(recipe))
     if Path(absolute).is_absolute() and not Path(location).is_absolute():
         location = os.path.relpath(absolute, folder.absolute())
     rows = [row for _, row in islice(parse_rows(files, row_format, recipe.data), 20)]

@@ -65,7 +65,8 @@ def command(arguments: Namespace) -> None:
         recipe.data.system_prompt = defaults.system
     files = []
     if arguments.file:
-        files = find_files(recipe_for_file(recipe.method, arguments.file, []).data.train, "test", cache_folder(recipe))
+        source = recipe_for_file(recipe.method, arguments.file, []).data.sources[0]
+        files = find_files([source.path], "test", cache_folder(recipe))
     images = [Path(image).absolute() for image in arguments.image]
     out = arguments.out and Path(arguments.out).absolute()
     request = Request(rows=[], folder=Path.cwd(), images=images, out=out, max_new_tokens=arguments.max_new_tokens)

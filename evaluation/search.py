@@ -34,7 +34,7 @@ def propose(
 
     `ranked` have been tried, and the best comes first. `taken` are ruled out as well.
     """
-    seen, found = [*ranked, *taken], []
+    seen, found = [*ranked, *taken], list[Choice]()
     with _optuna() as optuna:
         seed = (seed + len(seen)) % 2**32
         guided = optuna.create_study(sampler=optuna.samplers.TPESampler(n_startup_trials=0, seed=seed))

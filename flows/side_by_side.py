@@ -38,9 +38,11 @@ def side_by_side(works: Sequence[Work], places: int) -> None:
 
     def do(work: Work) -> None:
         try:
-            ended.put(work(stop))
+            work(stop)
         except BaseException as error:
             ended.put(error)
+        else:
+            ended.put(None)
 
     try:
         while waiting or running:

@@ -259,7 +259,7 @@ def with_locations(
                 for name, one in value.items()
             }
         listed = listed_sections_of(field.annotation)
-        if listed and is_by_place(value):
+        if listed and isinstance(value, dict) and is_by_place(value):
             result[key] = {
                 place: with_locations(one, listed, change, f"{prefix}{key}.{place}.") if isinstance(one, dict) else one
                 for place, one in value.items()

@@ -54,7 +54,8 @@ def search_space(recipe: Recipe) -> Space:
             space[key] = values
         elif all(type(example) in (int, float) for example in examples):
             # The recipe's own types say whether a range from 0 to 1 has anything between.
-            space[key] = Range(*examples, given[key]["log"], whole=all(type(one) is int for one in examples))
+            low, high = examples
+            space[key] = Range(low, high, given[key]["log"], whole=type(low) is type(high) is int)
         else:
             raise UserError(f"sweep.space: {key} is no number, so it has no range. Give a list of choices.")
     if size_of(space) < 2:

@@ -94,7 +94,8 @@ def _fork_on_request(requests: socket.socket) -> Path | None:
             continue
         connection, (log, directory) = Connection(files[0]), files[1:]
         if not (pid := os.fork()):
-            for inherited in (requests, *forks.values()):
+            requests.close()
+            for inherited in forks.values():
                 inherited.close()
             return _become_a_job(connection, log, directory)
         forks[pid] = connection

@@ -42,7 +42,9 @@ class Mismatches:
         light = setup.train_rows.select_columns(["index", "group"])
         epochs = chain.from_iterable(StepLoader(light, setup.recipe, epoch) for epoch in count())
         blocks = [[[record["index"] for record in step] for step in islice(epochs, steps)]]
-        blocks += [[indexes[block] for block in validation_blocks(len(indexes))] for indexes in self._indexes[1:]]
+        blocks += [
+            [indexes[block].tolist() for block in validation_blocks(len(indexes))] for indexes in self._indexes[1:]
+        ]
         self._keys_by_split = [np.unique(np.concatenate([self._keys(block) for block in own])) for own in blocks]
         self._all_keys = np.unique(np.concatenate(self._keys_by_split))
 

@@ -59,7 +59,7 @@ def match_rows(rows: Sequence[HeldOutRow]) -> dict[int, list[HeldOutRow]]:
     by_prompt: dict[tuple[int, ...], list[int]] = {}
     for row in rare:
         by_prompt.setdefault(_prompt(row), []).append(row.index)
-    rest = []
+    rest: list[HeldOutRow] = []
     for row in common:
         waiting = by_prompt.get(_prompt(row))
         (rivals[waiting.pop()] if waiting else rest).append(row)

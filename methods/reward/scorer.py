@@ -31,7 +31,7 @@ class Scorer:
         found = _pinned_model(named)
         # The run may come from a GPU.
         changes = {} if current_device().type == "cuda" else {"attention": None, "fused_kernels": False}
-        self._model, tokenizer = local_model(found, **changes)
+        self._model, tokenizer = local_model(found, (), **changes)
         self._name, self._recipe, self._system = named.name, found.recipe, found.defaults and found.defaults.system
         self._encoder, self._warned = RewardEncoder(self._recipe, tokenizer), set[str]()
         self._encoder.max_length = tokenizer.model_max_length

@@ -40,7 +40,7 @@ class SharedRewardTrainer(StepTrainer, RewardTrainer):
 
     def collate(self, items: list[BatchItem]) -> dict[str, Any]:
         """All chosen rows, then all rejected rows."""
-        rows = [item.sequences[side] for side in (0, 1) for item in items]
+        rows = [item.sequences[side].tolist() for side in (0, 1) for item in items]
         return rows_to_score(rows, self.processing_class.pad_token_id)
 
     def micro_batch_loss(self, model: Any, inputs: dict[str, Any]) -> torch.Tensor:

@@ -95,7 +95,7 @@ class Codec:
 
     @torch.no_grad()
     def _codes(self, samples: torch.Tensor, codebooks: int) -> torch.Tensor:
-        parts, past = [], {}
+        parts, past = [], dict[str, Any]()
         for part in samples.to(self.model.device).split(_FRAMES_AT_ONCE * FRAME_SAMPLES):
             output = self.model.encode(part[None, None], num_quantizers=codebooks, use_streaming=True, **past)
             past = {"encoder_cache": output.encoder_cache, "padding_cache": output.padding_cache}
