@@ -75,7 +75,11 @@ def writable_release_line(recipe: Recipe) -> ReleaseLine:
 def _check_age(recipe: Recipe, files: Files) -> None:
     if recipe.data.max_age is None:
         return
-    newest = max(files["train"], key=lambda file: file.modified or 0)
+    # A source with a weight is mixed in, and a fresh copy of it says nothing about the feed.
+    sources = recipe.data.sources
+    fed = {number for number, source in enumerate(sources) if source.weight is None} or {recipe.data.main_source}
+    feed = [file for file in files["train"] if file.source is None or file.source in fed]
+    newest = max(feed, key=lambda file: file.modified or 0)
     if newest.modified is None:
         raise UserError(f"data.max_age: the server does not say when {newest.name} was changed. Leave it out.")
     if (age := time.time() - newest.modified) > seconds_in(recipe.data.max_age):

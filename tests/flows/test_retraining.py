@@ -181,6 +181,9 @@ def test_a_dead_feed_is_a_failure(sft_recipe, inline_jobs, bucket, tmp_path):
     os.utime(tmp_path / "rows.jsonl", (0, time.time() - 49 * 3600))
     with pytest.raises(TuneyardError, match=r"rows\.jsonl, is 49 h 0 min old"):
         retrain_flow(recipe)
+    replay = write_rows(tmp_path / "replay.jsonl", colour_rows(24, first=100))
+    with pytest.raises(TuneyardError, match=r"rows\.jsonl, is 49 h 0 min old"):
+        retrain_flow(recipe, [f"data.train=[{tmp_path / 'rows.jsonl'}, {{path: {replay}, weight: 0.2}}]"])
     bucket("old.jsonl", colour_rows(24))
     time.sleep(2)
     with pytest.raises(TuneyardError, match=r"s3://feed/old\.jsonl, is [\d.]+ s old"):
