@@ -55,7 +55,7 @@ def search_space(recipe: Recipe) -> Space:
         elif all(type(example) in (int, float) for example in examples):
             # The recipe's own types say whether a range from 0 to 1 has anything between.
             low, high = examples
-            space[key] = Range(low, high, given[key]["log"], whole=type(low) is type(high) is int)
+            space[key] = Range(low, high, bool(given[key]["log"]), whole=type(low) is type(high) is int)
         else:
             raise UserError(f"sweep.space: {key} is no number, so it has no range. Give a list of choices.")
     if size_of(space) < 2:
