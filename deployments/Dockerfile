@@ -1,5 +1,5 @@
 # The image of Docker and Kubernetes jobs. From the repository's root:
-#   docker build --file deployments/Dockerfile --tag tuneyard:0.1.0 .
+#   docker build --file deployments/Dockerfile --tag tuneyard:0.2.0 .
 # PyTorch's wheels bring the CUDA libraries, so the host needs only NVIDIA's driver and container toolkit.
 FROM python:3.11-slim
 
