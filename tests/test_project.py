@@ -27,9 +27,15 @@ def test_the_package_list_covers_every_source_and_data_file():
     settings = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]
     for name in (name for name in listing.stdout.splitlines() if "/" in name and not name.startswith(NOT_SHIPPED)):
         package = ".".join(["tuneyard", *Path(name).parent.parts])
-        data = settings["package-data"]["*"] + settings["package-data"].get(f"tuneyard.{name.split('/')[0]}", [])
+        data = settings["package-data"].get(f"tuneyard.{name.split('/')[0]}", [])
         is_source = name.endswith(".py") and package in settings["packages"]
         assert is_source or any(fnmatch(name, pattern) for pattern in data), name
+
+
+def test_no_file_of_the_tests_or_of_a_run_gets_into_the_wheel():
+    rules = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]["package-data"]
+    from_the_root = [*rules.get("*", []), *rules["tuneyard"]]
+    assert [pattern for pattern in from_the_root if "/" in pattern] == []
 
 
 @pytest.mark.parametrize("file", sorted(ROOT.glob("examples/**/*.yaml")), ids=lambda file: file.name)
