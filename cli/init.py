@@ -12,6 +12,7 @@ from pathlib import Path
 from jinja2 import Template
 
 from .. import methods
+from ..data.files.file_kinds import are_documents
 from ..data.files.readers import read_rows
 from ..data.files.sources import find_files
 from ..data.rows import Row, parse_rows
@@ -27,14 +28,14 @@ from .terminal import log_plainly
 def command(arguments: Namespace) -> None:
     log_plainly()
     method = arguments.method
-    recipe_class(method)
+    documents = recipe_class(method).splits_text and bool(arguments.data) and _holds_documents(Path(arguments.data))
     out = Path(arguments.out or f"{method}.yaml")
     if arguments.out != "-" and out.exists():
         raise UserError(f"{out} exists. Remove it, or name another file with --out.")
-    data, columns = _look_at(method, arguments.data, out.parent) if arguments.data else ("train.jsonl", {})
+    data, columns = _look_at(method, arguments.data, out.parent, documents) if arguments.data else ("train.jsonl", {})
     starter = (resources.files(methods.method_package(method)) / "starter.yaml.jinja").read_text(encoding="utf-8")
     text = Template(starter, keep_trailing_newline=True, trim_blocks=True).render(
-        data=_as_yaml(data), columns=columns and _as_yaml(columns)
+        data=_as_yaml(data), columns=columns and _as_yaml(columns), documents=documents
     )
     if arguments.out == "-":
         print(text, end="")
@@ -47,18 +48,24 @@ def command(arguments: Namespace) -> None:
     print(f"{first}Next: tuneyard check {shlex.quote(str(out))}", file=sys.stderr)
 
 
-def _look_at(method: str, location: str, folder: Path) -> tuple[str, dict[str, str]]:
+def _holds_documents(path: Path) -> bool:
+    if os.path.isdir(path):  # noqa: PTH112 (never raises)
+        return are_documents(file.relative_to(path) for file in path.rglob("*"))
+    return are_documents([Path(path.name)])
+
+
+def _look_at(method: str, location: str, folder: Path, documents: bool) -> tuple[str, dict[str, str]]:
     """The location as the recipe in `folder` names it, and a guess at `data.columns` if the rows need one."""
     recipe, row_format = recipe_for_file(method, location, []), methods.row_format(method)
     absolute = recipe.data.sources[0].path
-    files = find_files([absolute], "train", cache_folder(recipe))
+    files = find_files([absolute], "train", cache_folder(recipe), documents=documents)
     if Path(absolute).is_absolute() and not Path(location).is_absolute():
         location = os.path.relpath(absolute, folder.absolute())
     rows = [row for _, row in islice(parse_rows(files, row_format, recipe.data), 20)]
     if any(isinstance(row, Row) and not row.guessed for row in rows):
         return location, {}
-    if rows and isinstance(rows[0], OtherMethodRow):
-        raise UserError(f"{location} holds rows for another method. Use `tuneyard init {rows[0].method}`.")
+    if other := next((row for row in rows if isinstance(row, OtherMethodRow)), None):
+        raise UserError(f"{location} holds rows for another method. Use `tuneyard init {other.method}`.")
     fields = [row.fields for row in islice(read_rows(files[0]), 20)]
     return location, guess_columns(recipe.info.column_hints, fields)
 

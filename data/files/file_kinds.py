@@ -67,6 +67,12 @@ def is_markdown(path: PurePath) -> bool:
     return _ending(path) == MARKDOWN
 
 
+def are_documents(paths: Iterable[PurePath]) -> bool:
+    """Whether these hold Markdown, and no data but plain text. A folder of .txt files alone may have a row a line."""
+    endings = {_ending(path) for path in paths if not any(map(is_clutter, path.parts))}
+    return MARKDOWN in endings and endings & FORMATS.keys() <= {".txt"}
+
+
 def is_clutter(name: str) -> bool:
     """Hidden files, markers such as _SUCCESS, Office's lock files, READMEs and licences."""
     return name.startswith((".", "_", "~$")) or bool(_PAPERWORK.fullmatch(name))
@@ -91,7 +97,8 @@ def row_files(paths: Iterable[PurePath], documents: bool = False) -> list[PurePa
     endings = {*FORMATS, *([MARKDOWN] if documents else [])}
     if unknown := [path for path in visible if path not in media and _ending(path) not in endings]:
         fix = ABOUT_MARKDOWN if any(map(is_markdown, unknown)) else ""
-        logger.warning("Skipped %s: a data file's name ends in one of %s.%s", _first_of(unknown, 1), ENDINGS, fix)
+        known = f"{ENDINGS}, {MARKDOWN}" if documents else ENDINGS
+        logger.warning("Skipped %s: a data file's name ends in one of %s.%s", _first_of(unknown, 1), known, fix)
     return [path for path in visible if _ending(path) in endings and path not in sidecars]
 
 

@@ -27,3 +27,21 @@ def test_init_points_a_preference_file_to_dpo_and_rows_takes_a_recipe(tuneyard, 
     assert (refused.code, "tuneyard init dpo" in refused.err, (tmp_path / "sft.yaml").exists()) == (2, True, False)
     assert tuneyard("init", "dpo", "--data", "pairs.csv").code == 0
     assert tuneyard("rows", "dpo.yaml").lines[0]["rejected"] == [{"role": "assistant", "content": "Go away"}]
+
+
+def test_init_points_feedback_to_kto_though_the_first_answer_has_no_vote(tuneyard, tmp_path):
+    (tmp_path / "log.csv").write_text("User Message,Bot Response,User Rating\nHi,Hello,\nHelp,No,Thumbs Down\n")
+    refused = tuneyard("init", "reward", "--data", "log.csv")
+    assert (refused.code, "tuneyard init kto" in refused.err) == (2, True)
+
+
+@pytest.mark.parametrize("method", ["sft", "mlm"])
+def test_init_reads_a_folder_of_markdown_as_documents_but_not_notes_beside_data(tuneyard, tmp_path, method):
+    (tmp_path / "wiki" / ".editor").mkdir(parents=True)
+    for name in ("a.md", "b.txt", ".editor/settings.json"):
+        (tmp_path / "wiki" / name).write_text("One\nTwo")
+    assert tuneyard("init", method, "--data", "wiki").code == 0
+    assert tuneyard("rows", f"{method}.yaml").lines == [{"text": "One\nTwo"}] * 2
+    (tmp_path / "wiki" / "rows.jsonl").write_text('{"text": "Three"}\n')
+    assert tuneyard("init", method, "--data", "wiki", "--out", "lines.yaml").code == 0
+    assert [row["text"] for row in tuneyard("rows", "lines.yaml").lines] == ["One", "Two", "Three"]
