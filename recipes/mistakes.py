@@ -55,6 +55,7 @@ _FAMILIAR_IN_A_SECTION = {
     "lmbda": "on_policy",
     "teacher_model_name_or_path": "teacher",
 }
+_SEARCHED = ("train.", "lora.")  # the sections whose numbers people list, hoping for a sweep
 
 
 def nearest(word: str, choices: Iterable[str], cutoff: float = 0.6) -> str:
@@ -110,6 +111,8 @@ def _sentence(key: str, alternatives: list[ErrorDetails], settings: type[Setting
         dict.fromkeys(problem["msg"].removeprefix("Value error, ").split(", unable")[0] for problem in alternatives)
     )
     wanted = wanted.replace(" or Input should be", " or")
+    if kind in ("int_type", "float_type") and isinstance(alternatives[0]["input"], list) and key.startswith(_SEARCHED):
+        return f"{key} takes one number. For `tuneyard sweep` to try several, put them in sweep.space.{key}."
     if wanted.startswith("Input "):
         return f"{key} {wanted.removeprefix('Input ')}."
     return f"{key}: {wanted}." if key else f"{wanted}."
@@ -122,6 +125,8 @@ def _suggestion(key: str, settings: type[Settings]) -> str:
     keys = list(_keys(settings))
     if named := _named_section(section, settings):
         keys = list(_keys(named, f"{section}."))
+    if key.startswith("sweep.") and (searched := key.removeprefix("sweep.")) in keys and "." in searched:
+        return f" To search it, write sweep.space.{searched}."
     if FAMILIAR_KEYS.get(name) in keys:
         return f" Here that is {FAMILIAR_KEYS[name]}."
     if (ours := f"{section}.{_FAMILIAR_IN_A_SECTION.get(name)}") in keys:

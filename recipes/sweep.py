@@ -9,6 +9,7 @@ from pydantic import Field, field_validator
 from .fields import Settings, flattened
 
 _RANGE_KEYS = ("low", "high", "log")
+_OTHER_TOOLS_KEYS = ("min", "max", "values", "distribution")  # as in a W&B sweep
 _EXAMPLE = "a list of choices such as [8, 32], or a range such as {low: 1e-5, high: 1e-3, log: true}"
 
 
@@ -31,6 +32,8 @@ class SweepSettings(Settings):
         space: dict[str, Any] = {}
         for key, value in flattened(given).items():
             above, _, last = key.rpartition(".")
+            if above and last in _OTHER_TOOLS_KEYS:
+                raise ValueError(f"{above} needs {_EXAMPLE}")
             if above and last in _RANGE_KEYS:
                 space[above] = (space[above] if isinstance(space.get(above), dict) else {}) | {last: value}
             else:
