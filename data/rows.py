@@ -116,8 +116,13 @@ def parse_rows(
 
 def _for_its_source(problem: BadRow, data: DataSettings, number: int | None) -> BadRow:
     """In a mixture, a source's columns are mended in its own entry."""
-    if number is None or not data.is_mixture or "data.columns" not in problem.detail:
+    if number is None or "data.columns" not in problem.detail:
         return problem
+    if not data.is_mixture:
+        if len(data.sources) == 1 or problem.reason != "missing column":
+            return problem
+        entry = "{path: FILE, columns: {...}}"
+        return BadRow(problem.reason, f"{problem.detail}, or give this file its own in data.train, as {entry}")
     key = f"data.train.{number}.columns"
     detail = problem.detail.replace("data.columns", key)
     if data.columns and data.sources[number].columns is None:

@@ -120,6 +120,13 @@ def test_a_broken_or_empty_source_is_not_hidden_by_a_large_one(mixture, sft_reci
         prepare(sft_recipe("data.train=[rows.jsonl, {path: chat.jsonl, weight: 0.1}]", own))
 
 
+def test_a_plain_list_of_files_with_other_columns_is_pointed_to_a_mixture(sft_recipe, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write_rows(tmp_path / "chat.jsonl", chats(40))
+    with pytest.raises(UserError, match=r"chat\.jsonl, line 1: .* its own in data\.train, as \{path: FILE, columns"):
+        prepare(sft_recipe("data.train=[rows.jsonl, chat.jsonl]", "data.columns={prompt: prompt}"))
+
+
 def test_free_text_beside_labels_leaves_the_classes_and_a_dry_feed_in_sight(mixture):
     chat = [*chats(300), *({"q": f"Is it {n}?", "a": "Yes"} for n in range(30))]
     before = prepare(mixture("weight: 0.5", chat=chat)).data
