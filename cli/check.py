@@ -173,10 +173,12 @@ def _print(
         console.print(printable(f"{title}{how}:"), style="bold")
         console.print(_marked(sample), end="\n\n")
     summary, rows = data.summary, data.summary.rows
+    adds_up = rows.train + rows.validation + rows.test == summary.rows_kept
+    multiplied = "" if adds_up else " (each window or repeat of a row counts)"
     checkpointing = ", with activation checkpointing" if plan.activation_checkpointing else ""
     facts = {
         "Rows": f"{summary.rows_kept:,} kept of {summary.rows_read:,}: {rows.train:,} training, "
-        f"{rows.validation:,} validation, {rows.test:,} test",
+        f"{rows.validation:,} validation, {rows.test:,} test{multiplied}",
         "Dropped": ", ".join(f"{count:,} ({reason})" for reason, count in summary.dropped.items()) or "none",
         "Truncated": truncation(summary),
         "Lengths": ", ".join(f"{name} {length:,}" for name, length in summary.lengths.items()) + " tokens",

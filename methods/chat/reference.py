@@ -83,7 +83,7 @@ def reference_table(
     table = broadcast_object_list([_read([own, cached], pairs.count) if main else None])[0]
     missing = pairs.missing(np.isnan(table[:, 0]))
     if count := sum(map(len, missing)):
-        logger.info(f"Computing the reference log-probabilities of {count:,} pairs.")
+        logger.info(f"Computing the reference log-probabilities of {count:,} rows.")
         with reference as score_pairs, trainer.accelerator.autocast():
             _compute(trainer, score_pairs, missing, table)
     else:

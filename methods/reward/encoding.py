@@ -7,13 +7,14 @@ import numpy as np
 
 from ...data.chat.messages import Message
 from ...data.chat.rendering import Dialogue, Renderer
-from ...data.chat.tokens import limited_ids, text_sequence
+from ...data.chat.tokens import limited_ids, show_sequences, text_sequence
 from ...data.rows import Encoded
 from ...errors import UnusableRow
 from ...models.sharing.trie import common_length
 from ...models.tokenizers import load_tokenizer
+from ...store.records import RowText
 from .. import Encoding
-from ..chat.encoding import SequenceEncoder, build_tokenizer
+from ..chat.encoding import SequenceEncoder, build_tokenizer, sequences_of
 from ..dpo.encoding import SIDES, is_plain_text
 
 _REWRITTEN = (
@@ -33,6 +34,12 @@ class RewardEncoder(SequenceEncoder):
         tokens = len(chosen) + len(rejected) - shared
         record = {"ids": [chosen, rejected], "spans": [[(shared, len(ids))] for ids in (chosen, rejected)]}
         return Encoded(record, tokens=tokens, trained_tokens=tokens - shared, warnings=warnings)
+
+    def show(self, record: dict[str, Any]) -> RowText:
+        """Each side is named, so that swapped columns can be seen."""
+        texts = [show_sequences(self.tokenizer, [sequence]).text for sequence in sequences_of(record)]
+        named = [f"({side})\n{text}" for side, text in zip(SIDES, texts, strict=True)]
+        return super().show(record).model_copy(update={"text": "\n\n".join(named)})
 
     def sides(self, content: dict[str, Any]) -> tuple[list[list[int]], tuple[str, ...]]:
         """The tokens of the chosen and of the rejected side, and warnings."""

@@ -51,6 +51,13 @@ def test_init_guesses_the_columns_and_its_recipe_passes_check(tuneyard, tmp_path
     assert tuneyard("init", "sft").code == 2
 
 
+def test_check_says_why_the_splits_hold_more_rows_than_were_kept(tuneyard, sft_recipe):
+    sft_recipe(rows=[{"text": f"Picture {number}. " + "It is blue. " * 20} for number in range(8)])
+    plain = ("check", "colours.yaml", "data.max_length=32", "data.system_prompt=null")
+    assert "each window" not in tuneyard(*plain).out
+    assert "test (each window or repeat of a row counts)" in tuneyard(*plain, "data.long_text=split").out
+
+
 def test_check_counts_the_rows_and_foretells_the_run(tuneyard, sft_recipe):
     rows = colour_rows(40)
     rows[0]["completion"] = ""

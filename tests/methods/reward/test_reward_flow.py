@@ -57,4 +57,6 @@ def test_init_writes_a_recipe_that_check_reads(tuneyard, tiny_llama, tmp_path):
     checked = tuneyard("check", "reward.yaml", f"model.name={tiny_llama}", "--show", 1, "--json").json
     assert (checked["rows_kept"], checked["dropped"]) == (1, {"identical answers": 1})
     assert checked["samples"][0]["trained"] == ["Blue.<|im_end|>\n", "Red.<|im_end|>\n"]
+    chosen, rejected = checked["samples"][0]["text"].split("(rejected)")
+    assert chosen.startswith("(chosen)") and "Blue." in chosen and "Red." in rejected
     assert checked["shared_fraction"] > 0.3
