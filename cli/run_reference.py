@@ -30,6 +30,10 @@ def require_run(reference: str) -> Run:
             f"{reference} is not a run.{near} Name a folder such as runs/NAME/ID, or runs/NAME for its current release."
         )
     finish_interrupted_change(run.release_line)
+    if run.training() is None:
+        from ..store.trials import refuse_losing_trial
+
+        refuse_losing_trial(run)
     run.finished_training()
     return run
 

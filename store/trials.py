@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
+from ..errors import UserError
 from .checkpoints import all_checkpoints, is_whole
 from .files import file_hash, value_hash
 from .prepared import PreparedData
@@ -38,6 +39,17 @@ class TrialOutcome(StoredRecord):
     steps: int
     metric: str
     score: float | None
+
+
+def refuse_losing_trial(run: Run) -> None:
+    """Such a run is not damaged, and running its sweep again would not finish it."""
+    trial = TrialOutcome.stored_in(run.folder)
+    if trial is None or trial.status == "won" or run.verdict():
+        return
+    if trial.status == "diverged":
+        raise UserError(f"Run {run.id} diverged in a sweep, so it has no model. Name another run.")
+    what = "lost a sweep" if trial.status == "lost" else f"was pruned from a sweep at step {trial.steps:,}"
+    raise UserError(f"Run {run.id} {what}, so it was never tested. To finish it, give its settings to `tuneyard run`.")
 
 
 def validation_file(run: Run, key: str) -> Path:

@@ -6,6 +6,7 @@ from ..store.records import RunResult
 from ..store.results import result_of
 from ..store.runs import ReleaseLine, Run
 from ..store.status import status_of
+from ..store.trials import refuse_losing_trial
 from .publish import push_unless_there
 from .release import finish_change, finish_interrupted
 from .report import write_outcome
@@ -14,6 +15,7 @@ from .runtime.outcomes import refreshing_flow_runs
 
 def promote(run: Run) -> RunResult:
     """Release a run that waits, was refused, or was rolled back."""
+    refuse_losing_trial(run)
     releases = run.release_line
     with run.locked(), releases.locked(), refreshing_flow_runs(releases):
         finish_interrupted(releases)

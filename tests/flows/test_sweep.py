@@ -112,7 +112,8 @@ def test_no_losing_trial_reads_a_test_row_or_can_be_released(
     assert inline_jobs.count("prepare") == 1
 
     for status in ("lost", "pruned", "diverged"):
-        assert tuneyard("promote", trials[status]["run_id"]).code == 2
+        refused = tuneyard("promote", trials[status]["run_id"])
+        assert refused.code == 2 and status in refused.err and "a sweep" in refused.err
     assert ReleaseLine.of(recipe).registry().standing == [result["run_id"]]
     listed = {run["run_id"]: run for run in tuneyard("runs", "--json").json["runs"]}
     # Training's own validation is another implementation, and here it has the same rows.
