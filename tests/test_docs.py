@@ -1,4 +1,4 @@
-"""The manual's commands parse, its recipes load, and the README's walk-through runs."""
+"""The manual's commands parse, its recipes load, its links resolve, and the README's walk-through runs."""
 
 import csv
 import dataclasses
@@ -12,6 +12,7 @@ import pytest
 import yaml
 
 from support.chat_server import chat_server
+from support.manual import ROOT, fenced
 from support.tiny import colour_rows, write_rows
 from tuneyard.cli import main as cli
 from tuneyard.recipes import load_recipe
@@ -19,21 +20,19 @@ from tuneyard.recipes.fields import flattened
 from tuneyard.recipes.loading import build_recipe
 from tuneyard.recipes.methods import RECIPES
 
-ROOT = Path(__file__).parents[1]
 README, MIGRATING = ROOT / "README.md", ROOT / "docs" / "migrating.md"
-PAGES = [README, *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [README, *sorted(ROOT.glob("docs/**/*.md")), *ROOT.glob("benchmarks/*.md")]
 WALKED = {"init", "check", "run", "predict", "eval"}
 REQUIRED = {"model": {"name": "owner/model"}, "data": {"train": "rows.jsonl"}}
 
 
 def blocks(page, language=r"\w*"):
-    found = re.findall(r"^ *```(\w*)\n(.*?)^ *```$", page.read_text(encoding="utf-8"), re.MULTILINE | re.DOTALL)
-    return [text for name, text in found if re.fullmatch(language, name)]
+    return [text for name, text in fenced(page.read_text(encoding="utf-8")) if re.fullmatch(language, name)]
 
 
 def commands(page):
     """The words of each, up to any pipe or redirection."""
-    text = "".join(blocks(page)).replace("\\\n", " ")
+    text = "".join(blocks(page, "|sh|bash")).replace("\\\n", " ")
     lines = re.findall(r"^ *(?:\$ )?(?:\w+=\S* )*(?:\S*/bin/)?((?:tuneyard |python3? flows/).*)", text, re.MULTILINE)
     return [
         list(takewhile(lambda word: not word.startswith(("|", "<", ">", "&")), shlex.split(line, comments=True)))
@@ -81,6 +80,41 @@ def test_a_yaml_block_is_part_of_a_recipe(page, text, tmp_path):
     values |= {section: required | values.get(section, {}) for section, required in REQUIRED.items()}
     (tmp_path / "recipe.yaml").write_text(yaml.safe_dump(values))
     load_recipe(tmp_path / "recipe.yaml")
+
+
+def prose(page):
+    return re.sub(r"(?s)```.*?```", "", page.read_text(encoding="utf-8"))
+
+
+def links(page):
+    """Each one's file, and its anchor or an empty text."""
+    found = re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose(page))
+    return [((page.parent / file).resolve() if file else page, anchor) for file, anchor in found]
+
+
+def anchors(page):
+    """As GitHub makes them from the headings."""
+    headings = re.findall(r"(?m)^#+ (.*)", prose(page))
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
+def test_a_pages_links_lead_to_files_and_headings(page):
+    broken = [
+        f"{file.name}#{anchor}"
+        for file, anchor in links(page)
+        if not file.exists() or (anchor and anchor not in anchors(file))
+    ]
+    assert broken == []
+
+
+def test_the_readme_links_every_page():
+    assert set(ROOT.glob("docs/**/*.md")) - {file for file, _ in links(README)} == set()
+
+
+def test_the_command_reference_has_every_command():
+    listed = re.findall(r"(?m)^\| `tuneyard (\w+)", (ROOT / "docs" / "commands.md").read_text(encoding="utf-8"))
+    assert set(listed) == set(cli.COMMANDS)
 
 
 def test_the_readmes_walk_through_runs_as_written(tuneyard, inline_jobs, hub, tiny_llama, tmp_path):
