@@ -22,6 +22,9 @@ from tuneyard.launch.engines import ollama_server
 
 pytestmark = pytest.mark.filterwarnings("ignore:Artifact creation outside of a flow")
 
+# For the tasks that the tiny model cannot learn, and where it may get worse by chance.
+LENIENT_GATE = "\ngate:\n  tolerance: 2\n  safeguards: false\n"
+
 
 def page(start):
     [file] = TUTORIALS.glob(f"{start}*.md")
@@ -40,9 +43,6 @@ def home(tmp_path_factory):
 def reader(home, tuneyard, inline_jobs, monkeypatch):
     replacements = {
         "HuggingFaceTB/SmolLM2-135M-Instruct": str(home / "tiny"),
-        # Random weights need more than an adapter to learn where an answer ends.
-        "\ntrain:\n": "\nlora: {enabled: false}\ntrain:\n",
-        "learning_rate: 1.0e-3": "learning_rate: 5.0e-3",
         "http://127.0.0.1:4200/api": os.environ["PREFECT_API_URL"],
     }
     monkeypatch.chdir(home)
@@ -58,6 +58,9 @@ def reader(home, tuneyard, inline_jobs, monkeypatch):
 def first_tutorial(reader, monkeypatch, printed_by_the_first):
     """Follows it once, for all that need its run."""
     if not printed_by_the_first:
+        # Random weights need more than an adapter to learn where an answer ends.
+        reader.replacements["\ntrain:\n"] = "\nlora: {enabled: false}\ntrain:\n"
+        reader.replacements["learning_rate: 1.0e-3"] = "learning_rate: 5.0e-3"
         with monkeypatch.context() as patch:
             without_prefects_engine(patch.setattr)
             reader.follow(page(1))
@@ -91,6 +94,7 @@ def test_tickets_are_classified_and_each_class_is_scored(first_tutorial):
 
 
 def test_tool_calls_are_trained_and_scored(reader, plain_flows):
+    reader.replacements["\ngate:\n"] = LENIENT_GATE
     reader.follow(page(2))
     assert "[[<tool_call>" in reader.output_of("tuneyard check")
     assert {"tool_call_parses", "tool_name_match", "tool_call_match"} <= set(result_of("assistant")["metrics"]["after"])
@@ -143,6 +147,7 @@ def test_new_data_waits_until_it_is_approved_through_the_uis_link(reader, first_
 
 
 def test_the_rewards_are_tried_and_trained_on(reader, plain_flows):
+    reader.replacements["\ngrpo:\n"] = f"{LENIENT_GATE}grpo:\n"
     reader.follow(page(5))
     # What `check` finds needs no model, so it is what the page shows.
     assert re.search(r"(?m)^Rewards .*", page(5))[0] in reader.output_of("tuneyard check")
