@@ -39,7 +39,7 @@ REFERENCE = re.compile(r"\$\{([A-Za-z_][A-Za-z0-9_]*)\}")  # stands for the valu
 
 
 class TokenizerSettings(Settings):
-    name: LocationOrCode = Field(None, description="Another tokenizer than the model's: a Hub id or a folder.")
+    name: LocationOrCode = Field(None, description="A tokenizer to use in place of the model's: a Hub id or a folder.")
     special_tokens: Names = Field(
         default_factory=list, description="Tokens to add to the vocabulary. Their embeddings are trained and saved."
     )
@@ -50,11 +50,11 @@ class ModelSettings(Settings):
     revision: str | None = Field(None, description="A branch, tag or commit of a Hub model.")
     adapter: OptionalLocation = Field(
         None,
-        description="Keep training this LoRA adapter: a folder, a Hub id, an earlier run's folder or URL, or the "
-        "name of an earlier recipe in `output_dir` (its current release).",
+        description="An adapter to continue training: a folder, a Hub id, a run's folder or URL, or the name of an "
+        "earlier recipe in `output_dir`, which means its current release.",
     )
     quantization: Literal["none", "4bit", "8bit"] = Field(
-        "none", description="Hold the frozen weights in 4 bits (QLoRA: nf4, double quantisation) or in 8 bits."
+        "none", description="Store the frozen weights in 4 bits (QLoRA: nf4, double quantisation) or in 8 bits."
     )
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = Field(
         "auto", description="The precision of the computation. auto: bfloat16 or float16 on CUDA, else float32."
@@ -94,9 +94,11 @@ class LoraSettings(Settings):
         default_factory=lambda: ["all-linear"],
         min_length=1,
         description="The layers that get an adapter: all-linear, or names such as q_proj. all-linear leaves out "
-        "routers and routed experts; add `experts` for the latter.",
+        "routers and routed experts. Add `experts` to include the routed experts.",
     )
-    modules_to_save: Names = Field(default_factory=list, description="Modules to train whole, beside the adapter.")
+    modules_to_save: Names = Field(
+        default_factory=list, description="Modules whose weights are all trained, and saved with the adapter."
+    )
 
 
 class DataSettings(Settings):
@@ -106,19 +108,23 @@ class DataSettings(Settings):
         "table with its `path` and settings of its own.",
     )
     validation: Locations = Field(
-        default_factory=list, description="The rows that pick the checkpoint. Split from `train` when absent."
+        default_factory=list, description="The rows that choose the best checkpoint. Default: split from `train`."
     )
     test: Locations = Field(
-        default_factory=list, description="The rows that give the reported numbers. Split from `train` when absent."
+        default_factory=list,
+        description="The rows for the reported scores and for the gate. Default: split from `train`.",
     )
     validation_fraction: float = Field(0.05, ge=0, lt=1, description="The share split off for validation; 0 for none.")
     test_fraction: float = Field(0.05, ge=0, lt=1, description="The share split off for the test; 0 for none.")
     columns: dict[str, str] = Field(
         default_factory=dict,
-        description="Our name for a column: yours. Detected when absent. Rows with one `group` stay in one split.",
+        description="Maps Tuneyard's column names to yours, such as `{prompt: question}`. Default: detected. Rows "
+        "with the same `group` stay in the same split.",
     )
     max_length: int | None = Field(
-        2048, ge=2, description="The most tokens in a row. null, or more than the model takes, means the model's limit."
+        2048,
+        ge=2,
+        description="The maximum number of tokens in a row. With null or too large a value, the model's limit applies.",
     )
     long_text: Literal["truncate", "split"] = Field(
         "truncate",
@@ -183,8 +189,8 @@ class TrainSettings(Settings):
     batch_size: int = Field(16, ge=1, description="Rows in an optimizer step, over all devices.")
     shuffle_by: Literal["row", "group"] = Field(
         "row",
-        description="group keeps a group's rows, such as a dialogue's turns, together in the order. They then share "
-        "their history, and a step sees fewer different dialogues.",
+        description="Shuffle single rows, or whole groups. With group, the turns of one dialogue stay together and "
+        "share their history, but a step has fewer different dialogues.",
     )
     num_train_epochs: float = Field(1, gt=0, description="Passes over the training rows.")
     max_steps: int | None = Field(None, ge=1, description="Take this many steps, whatever `num_train_epochs` says.")
@@ -197,7 +203,9 @@ class TrainSettings(Settings):
     )
     optim_args: dict[str, Any] = Field(default_factory=dict, description="Keyword arguments for the optimizer.")
     lr_scheduler_type: str = Field("linear", description="The learning-rate schedule, by its transformers name.")
-    warmup_steps: float = Field(0, ge=0, description="Steps of warm-up; under 1, a share of all steps.")
+    warmup_steps: float = Field(
+        0, ge=0, description="The number of warm-up steps. A value under 1 is a share of all steps."
+    )
     weight_decay: float = Field(0.0, ge=0, description="Weight decay.")
     max_grad_norm: float = Field(1.0, ge=0, description="Clip the gradient to this norm; 0 for no clipping.")
     logging_steps: int = Field(1, ge=1, description="Steps between rows of metrics.csv.")
@@ -207,8 +215,8 @@ class TrainSettings(Settings):
     save_steps: int | None = Field(
         None,
         ge=1,
-        description="Steps between checkpoints, beside the one taken at each validation. Where saving is slow, a "
-        "validation that is not the best may go without one.",
+        description="Steps between checkpoints. Each validation also saves one, unless saving is slow and its loss is "
+        "not the best so far.",
     )
     save_total_limit: int = Field(2, ge=1, description="The newest checkpoints to keep. The best one is kept too.")
     early_stopping_patience: int | None = Field(
@@ -218,7 +226,9 @@ class TrainSettings(Settings):
         "best", description="The weights that become the model: those with the lowest validation loss, or the last."
     )
     resume_from_checkpoint: OptionalPath = Field(
-        None, description="A Trainer checkpoint from elsewhere to go on from. A run resumes its own by itself."
+        None,
+        description="A checkpoint of another tool's Trainer to continue from. A run resumes from its own checkpoints "
+        "without this.",
     )
     extra: dict[str, Any] = Field(
         default_factory=dict, description="Other arguments of the underlying trainer. They may change with its version."
@@ -228,21 +238,23 @@ class TrainSettings(Settings):
 class SetSettings(Settings):
     data: Locations = Field(
         min_length=1,
-        description="Its rows: anything that `data.test` takes, or an lm-eval task, as lm-eval:NAME or its YAML file.",
+        description="The set's rows: anything that `data.test` takes. Or an lm-eval task, as lm-eval:NAME or its YAML "
+        "file.",
     )
     metric: GivenNameOrCode = Field(
-        "loss", description="The metric that judges it: a built-in name, module:function, or one of its lm-eval task's."
+        "loss", description="The set's metric: a built-in name, module:function, or a metric of its lm-eval task."
     )
     tolerance: float | None = Field(
-        None, ge=0, description="Refuse a model that is measurably worse on it by more than this."
+        None, ge=0, description="Refuse a model that is significantly worse on this set by more than this."
     )
     floor: float | None = Field(
-        None, description="The worst value that a release may have. Where lower is better, that is a ceiling."
+        None, description="The worst value that a release may have. For a metric such as loss, it is a maximum."
     )
     columns: dict[str, str] = Field(
-        default_factory=dict, description="Our name for a column: yours. Detected when absent."
+        default_factory=dict,
+        description="Maps Tuneyard's column names to yours, such as `{prompt: question}`. Default: detected.",
     )
-    system_prompt: str | None = Field(None, description="The system turn of its dialogues that have none.")
+    system_prompt: str | None = Field(None, description="The system prompt for this set's dialogues that have none.")
 
     @property
     def task(self) -> str | None:
@@ -262,9 +274,12 @@ class SetSettings(Settings):
 
 class JudgeSettings(Settings):
     model: FolderOrName = Field(
-        min_length=1, description="The judge: a name at `base_url`, or else a Hub id, folder or run."
+        min_length=1,
+        description="The judge's model name at `base_url`. Without `base_url`, a Hub id, a folder or a run.",
     )
-    base_url: str | None = Field(None, description="An OpenAI-compatible endpoint. Without it, the judge runs here.")
+    base_url: str | None = Field(
+        None, description="An OpenAI-compatible endpoint. Without it, the judge runs on this machine."
+    )
     rubric: str = Field(min_length=1, description="What makes an answer good, in your words.")
     key_block: str | None = Field(None, description="The name of a Prefect Secret block that holds the API key.")
 
@@ -275,12 +290,15 @@ class EvaluateSettings(Settings):
     )
     max_rows: int = Field(500, ge=1, description="Score a fixed sample of at most this many test rows.")
     slices: Names = Field(
-        default_factory=list, description="Columns whose values are scored apart. Classes are found by themselves."
+        default_factory=list,
+        description="Columns that divide the test rows into slices, each with its own score. Classes are detected "
+        "automatically.",
     )
     sets: dict[str, SetSettings] = Field(
-        default_factory=dict, description="Further files, by name, that every model is scored on and none trains on."
+        default_factory=dict,
+        description="Named sets: extra files that every model is scored on, and that no model is trained on.",
     )
-    judge: JudgeSettings | None = Field(None, description="The model that gives the metric `judge`.")
+    judge: JudgeSettings | None = Field(None, description="The model that grades answers for the metric `judge`.")
 
     @field_validator("sets", mode="before")
     @classmethod
@@ -297,23 +315,28 @@ class EvaluateSettings(Settings):
 
 
 class GateSettings(Settings):
-    metric: str = Field("loss", description="The metric by which a measurably worse model is refused.")
-    tolerance: float = Field(0.0, ge=0, description="Refuse only a model that is measurably worse by more than this.")
-    min_gain: float | None = Field(
-        None, ge=0, description="Refuse a model unless it is measurably better, and by at least this much."
+    metric: str = Field(
+        "loss", description="The metric that the gate compares. A significantly worse model is refused."
     )
-    confidence: float = Field(0.95, ge=0.5, le=0.999, description="The level of the interval behind `measurably`.")
+    tolerance: float = Field(
+        0.0, ge=0, description="Refuse a model only if it is significantly worse by more than this."
+    )
+    min_gain: float | None = Field(
+        None, ge=0, description="Refuse a model unless it is significantly better, and its gain is at least this."
+    )
+    confidence: float = Field(0.95, ge=0.5, le=0.999, description="The confidence level of the gate's comparisons.")
     floors: dict[str, float] = Field(
         default_factory=dict,
-        description="The worst value that a release may have, by metric. Where lower is better, that is a ceiling.",
+        description="The worst value that a release may have, for each metric. For a metric such as loss, it is a "
+        "maximum.",
     )
     approval: Literal["auto", "manual"] = Field(
         "auto", description="manual: a model that passes waits for `tuneyard promote`."
     )
     safeguards: bool = Field(
         True,
-        description="Also hold a model back for a worse slice, another worse metric, a loss against the best earlier "
-        "release, or a changed feed. false checks only what the recipe names.",
+        description="Make a model wait if a slice or another metric is worse, if it is worse than the best earlier "
+        "release, or if the data looks damaged. false checks only what the recipe names.",
     )
 
     @model_validator(mode="after")
@@ -376,27 +399,32 @@ class ComputeSettings(Settings):
     )
     main_address: str | None = Field(
         None,
-        description="Where the other machines reach the one that runs the flow. Default: its host name, or its pod's "
-        "address.",
+        description="The address at which the other machines reach the one that runs the flow. Default: its host "
+        "name, or its pod's address.",
     )
     accelerate_config: OptionalPath = Field(
-        None, description="Your own accelerate config file. The keys here, and `model.dtype`, overrule it."
+        None, description="Your own accelerate config file. The `compute` keys and `model.dtype` override it."
     )
     micro_batch_tokens: int | Literal["auto"] = Field(
-        "auto", description="The most tokens in one forward pass. A longer row runs alone."
+        "auto", description="The maximum number of tokens in one forward pass. A longer row runs alone."
     )
     activation_checkpointing: bool | Literal["auto"] = Field(
-        "auto", description="Recompute activations to save memory. auto: only when the longest row would not fit."
+        "auto", description="Gradient checkpointing, which saves memory. auto: only when the longest row would not fit."
     )
     share_prefixes: bool | Literal["auto"] = Field(
-        "auto", description="Compute the common beginnings of a step's rows once. auto: wherever the result is equal."
+        "auto",
+        description="Prefix sharing: compute the tokens that rows start with in common only once. auto: for every "
+        "model where the result is the same.",
     )
     fused_kernels: bool | Literal["auto"] = Field(
         "auto",
         description="The Hub's fused GPU kernels. auto uses those that pass a probe, and downloads them only if "
         "`model.name` is a Hub id. true is transformers' `use_kernels`. Ignored without CUDA.",
     )
-    env: dict[str, str] = Field(default_factory=dict, description="Environment variables for the heavy steps.")
+    env: dict[str, str] = Field(
+        default_factory=dict,
+        description="Environment variables for the subprocesses that prepare data, train and score.",
+    )
 
     @field_validator("processes", "micro_batch_tokens")
     @classmethod
@@ -434,7 +462,9 @@ class Recipe(Settings):
 
     method: str = Field(description="The training method.")
     name: str | None = Field(
-        None, description="The name of this line of releases. Default: the recipe file's stem, or the method."
+        None,
+        description="The name that its runs and releases are stored under. Default: the recipe's file name, or the "
+        "method.",
     )
     seed: int = Field(42, ge=0, lt=2**32, description="Seeds the weights, the order of the rows and every sample.")
     output_dir: PathOrStore = Field(

@@ -11,9 +11,11 @@ from .methods import CardTask
 
 
 class ChatDataSettings(DataSettings):
-    system_prompt: str | None = Field(None, description="The system turn of every dialogue that has none of its own.")
+    system_prompt: str | None = Field(
+        None, description="The system prompt for every dialogue that has none of its own."
+    )
     chat_template: PathOrName = Field(
-        None, description="A Jinja file to use in place of the model's chat template, or `chatml` for ours."
+        None, description="A Jinja file to use in place of the model's chat template, or `chatml` for Tuneyard's own."
     )
     template_kwargs: dict[str, Any] = Field(
         default_factory=dict,
@@ -36,7 +38,9 @@ class GenerationSettings(EvaluateSettings):
         "an empty list, only a few sample answers are generated.",
     )
     max_new_tokens: int | None = Field(
-        None, ge=1, description="The longest answer to generate. Default: somewhat over the references' length."
+        None,
+        ge=1,
+        description="The longest answer to generate. Default: about a quarter longer than the longest reference.",
     )
 
 

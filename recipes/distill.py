@@ -35,21 +35,25 @@ def _or_endpoint(value: Any, as_location: Any) -> Any:
 class DistillSettings(Settings):
     teacher: Annotated[OptionalLocation, WrapValidator(_or_endpoint)] = Field(
         None,
-        description="The model to learn from, which is needed: a Hub id, a folder, a run, or an endpoint as NAME@URL.",
+        description="Required. The model to learn from: a Hub id, a folder, a run, or an endpoint as NAME@URL.",
     )
     system_prompt: str | None = Field(
-        None, description="The teacher's system turn, in place of the row's. The student never sees it."
+        None, description="The teacher's system prompt, in place of the row's. The student never sees it."
     )
     max_new_tokens: int = Field(512, ge=1, description="The longest answer that the student or the teacher writes.")
     on_policy: float = Field(
         1.0,
         ge=0,
         le=1,
-        description="The share of rows that the student answers itself. The others are matched on their own answer. "
-        "A row without an answer is always sampled.",
+        description="The share of rows that the student answers itself. The other rows use their reference answer. A "
+        "row without one is always sampled.",
     )
     beta: float = Field(
-        1.0, ge=0, le=1, description="The divergence: 0 is the forward KL, 1 the reverse KL, and between them the JSD."
+        1.0,
+        ge=0,
+        le=1,
+        description="The divergence: 0 is the forward KL, 1 is the reverse KL, and values in between give the "
+        "Jensen-Shannon divergence.",
     )
     temperature: float = Field(1.0, gt=0, description="The temperature of the samples and of both distributions.")
     filter: NameOrCode = Field(
@@ -58,7 +62,7 @@ class DistillSettings(Settings):
         "name, judge, or module:function.",
     )
     filter_floor: float = Field(
-        1.0, description="The worst value of `filter` that passes. Where lower is better, that is a ceiling."
+        1.0, description="The worst value of `filter` that passes. For a metric where lower is better, it is a maximum."
     )
 
     @field_validator("filter")
@@ -94,7 +98,9 @@ class DistillEvaluateSettings(GenerationSettings):
 
 
 class DistillGateSettings(GateSettings):
-    metric: str = Field(TEACHER_LOSS, description="The metric by which a measurably worse model is refused.")
+    metric: str = Field(
+        TEACHER_LOSS, description="The metric that the gate compares. A significantly worse model is refused."
+    )
 
 
 @register

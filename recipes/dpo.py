@@ -36,18 +36,19 @@ _SMOOTHED = ("sigmoid", "robust", "udpo", "exo_pair")
 
 
 class DPOSettings(Settings):
-    beta: float = Field(0.1, gt=0, description="How firmly the model is held to the reference. Higher moves it less.")
+    beta: float = Field(0.1, gt=0, description="A higher value keeps the model closer to the reference model.")
     loss_type: LossType = Field("sigmoid", description="The loss, by its name in TRL. sigmoid is plain DPO.")
     label_smoothing: float = Field(
         0.0,
         ge=0,
         lt=0.5,
-        description="The share of pairs taken to be labelled the wrong way. For sigmoid, robust, udpo and exo_pair.",
+        description="The share of pairs that you expect to be labelled wrongly. For sigmoid, robust, udpo and "
+        "exo_pair.",
     )
     reference: OptionalLocation = Field(
         None,
-        description="The frozen model to measure against: a Hub id, a folder or an earlier run, whole or an adapter "
-        "of `model.name`. Default: the starting model, with `model.adapter`.",
+        description="The frozen reference model: a Hub id, a folder or an earlier run. It is a whole model, or an "
+        "adapter of `model.name`. Default: the starting model, with `model.adapter`.",
     )
 
     @field_validator("loss_type", mode="before")
@@ -84,7 +85,9 @@ class DPOEvaluateSettings(GenerationSettings):
 
 
 class DPOGateSettings(GateSettings):
-    metric: str = Field("preference_accuracy", description="The metric by which a measurably worse model is refused.")
+    metric: str = Field(
+        "preference_accuracy", description="The metric that the gate compares. A significantly worse model is refused."
+    )
 
 
 @register

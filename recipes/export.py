@@ -16,7 +16,7 @@ class ExportSettings(Settings):
     format: Literal["gguf"] | None = Field(
         None, description="Convert the model before the gate, and score the file in llama.cpp and Ollama."
     )
-    quantize: Quantization = Field("q8_0", description="The type of the file's weights, by its name in llama.cpp.")
+    quantize: Quantization = Field("q8_0", description="The quantisation type, by its name in llama.cpp.")
 
     @field_validator("format", "quantize", mode="before")
     @classmethod

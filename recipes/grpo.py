@@ -30,12 +30,18 @@ class GRPOSettings(Settings):
     num_generations: int = Field(8, ge=2, description="Answers sampled for each prompt.")
     max_new_tokens: int = Field(512, ge=1, description="The longest answer to sample, with its tools' output.")
     temperature: float = Field(1.0, gt=0, description="The sampling temperature. Higher explores more.")
-    beta: float = Field(0.0, ge=0, description="The weight of a KL term that holds the model to its start; 0 for none.")
+    beta: float = Field(
+        0.0,
+        ge=0,
+        description="The weight of a KL penalty that keeps the model close to the starting model; 0 for none.",
+    )
     loss_type: LossType = Field("dapo", description="The loss, by its name in TRL.")
     scale_rewards: Literal["group", "batch", "none"] = Field(
-        "group", description="Divide advantages by the spread of the rewards in their group, in the step, or by none."
+        "group",
+        description="Divide advantages by the standard deviation of the rewards in their group, or in the whole step "
+        "(batch), or not at all (none).",
     )
-    mask_truncated_completions: bool = Field(False, description="Give no loss to answers that were cut off.")
+    mask_truncated_completions: bool = Field(False, description="Do not train on answers that were truncated.")
     tools: NamesOrCode = Field(
         default_factory=list, description="Python functions that the model may call, each as module:function."
     )
@@ -102,7 +108,9 @@ class GRPOEvaluateSettings(GenerationSettings):
 
 
 class GRPOGateSettings(GateSettings):
-    metric: str = Field(REWARD, description="The metric by which a measurably worse model is refused.")
+    metric: str = Field(
+        REWARD, description="The metric that the gate compares. A significantly worse model is refused."
+    )
 
 
 @register

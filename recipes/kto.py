@@ -14,7 +14,7 @@ _BALANCED = "With neither weight set, all thumbs up weigh as much as all thumbs 
 
 
 class KTOSettings(Settings):
-    beta: float = Field(0.1, gt=0, description="How firmly the model is held to its start. Higher moves it less.")
+    beta: float = Field(0.1, gt=0, description="A higher value keeps the model closer to the starting model.")
     desirable_weight: float | None = Field(None, gt=0, description=f"The weight of a thumbs up. {_BALANCED}")
     undesirable_weight: float | None = Field(None, gt=0, description="The weight of a thumbs down.")
 

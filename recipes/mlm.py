@@ -25,13 +25,13 @@ _WARMUP = 0.05
 class MLMTokenizerSettings(TokenizerSettings):
     name: LocationOrCode = Field(
         None,
-        description="Another tokenizer than the model's: a Hub id, a folder, or your own as module:Class. From "
-        "scratch, the default is one built from the training rows.",
+        description="A tokenizer to use in place of the model's: a Hub id, a folder, or your own as module:Class. "
+        "From scratch, the default is one built from the training rows.",
     )
     kind: Literal["auto", "molecules", "text"] = Field(
         "auto",
-        description="The tokenizer to build from the training rows. molecules: a token an atom of SMILES, or a "
-        "bracket of SELFIES. text: byte-level BPE. auto: by the look of the rows.",
+        description="The kind of tokenizer to build from the training rows. molecules: one token for each SMILES atom "
+        "or SELFIES bracket. text: byte-level BPE. auto: detected from the rows.",
     )
 
 
@@ -44,8 +44,8 @@ class MLMModelSettings(ModelSettings):
     )
     config: dict[str, Any] = Field(
         default_factory=dict,
-        description="Values that override the model's config.json. From scratch they size the model, and "
-        "`model_type` picks a transformers architecture in place of our encoder.",
+        description="Values that override the model's config.json. From scratch, they set the model's size, and "
+        "`model_type` chooses a transformers architecture in place of the built-in encoder.",
     )
 
 
@@ -57,15 +57,22 @@ class MLMDataSettings(DataSettings):
     validation_fraction: float = Field(0.15, ge=0, lt=1, description="The share split off for validation; 0 for none.")
     test_fraction: float = Field(0.15, ge=0, lt=1, description="The share split off for the test; 0 for none.")
     max_length: int | None = Field(
-        None, ge=3, description="The most tokens in a row. null, or more than the model takes, means the model's limit."
+        None,
+        ge=3,
+        description="The maximum number of tokens in a row. With null or too large a value, the model's limit applies.",
     )
 
 
 class MaskingSettings(Settings):
     probability: float = Field(0.15, gt=0, le=1, description="The share of a row's tokens to predict; at least one.")
-    mask_fraction: float = Field(0.8, ge=0, le=1, description="Of those, the share shown as the mask token.")
+    mask_fraction: float = Field(
+        0.8, ge=0, le=1, description="The share of the predicted tokens that is replaced by the mask token."
+    )
     random_fraction: float = Field(
-        0.1, ge=0, le=1, description="Of those, the share shown as a random token. The rest are shown unchanged."
+        0.1,
+        ge=0,
+        le=1,
+        description="The share of the predicted tokens that is replaced by a random token. The rest stay unchanged.",
     )
 
     @model_validator(mode="after")
@@ -81,7 +88,9 @@ class MLMTrainSettings(TrainSettings):
         None,
         description="An optimizer by its transformers name, ranger21, or module:Class. Default: AdamW.",
     )
-    warmup_steps: float = Field(_WARMUP, ge=0, description="Steps of warm-up; under 1, a share of all steps.")
+    warmup_steps: float = Field(
+        _WARMUP, ge=0, description="The number of warm-up steps. A value under 1 is a share of all steps."
+    )
 
     @model_validator(mode="after")
     def _one_schedule(self) -> Self:

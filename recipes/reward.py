@@ -22,7 +22,9 @@ class RewardEvaluateSettings(EvaluateSettings):
 
 
 class RewardGateSettings(GateSettings):
-    metric: str = Field("preference_accuracy", description="The metric by which a measurably worse model is refused.")
+    metric: str = Field(
+        "preference_accuracy", description="The metric that the gate compares. A significantly worse model is refused."
+    )
 
 
 @register

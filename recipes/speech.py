@@ -70,7 +70,7 @@ class SpeechTrainSettings(TrainSettings):
 class SpeechEvaluateSettings(EvaluateSettings):
     metrics: NamesOrCode = Field(
         default_factory=lambda: ["exact_match"],
-        description="Metrics of the text that the machine speaks when it runs free: exact_match, or your own as "
+        description="Metrics of the text that the machine generates from the audio alone: exact_match, or your own as "
         "module:function. Each stream's loss and accuracy, and turn taking, are always scored.",
     )
     max_rows: int = Field(100, ge=1, description="Score a fixed sample of at most this many test rows.")

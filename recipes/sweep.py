@@ -14,7 +14,7 @@ _EXAMPLE = "a list of choices such as [8, 32], or a range such as {low: 1e-5, hi
 
 
 class SweepSettings(Settings):
-    trials: int = Field(8, ge=2, le=1000, description="The most settings to try.")
+    trials: int = Field(8, ge=2, le=1000, description="The maximum number of trials.")
     space: dict[str, Any] = Field(
         default_factory=dict,
         description="The recipe keys to search. Each has a list of choices, or a range as `{low: 1e-5, high: 1e-3, "

@@ -23,7 +23,7 @@ class ImageDataSettings(ChatDataSettings):
     max_pixels: int = Field(
         DEFAULT_PIXELS,
         ge=64 * 64,
-        description="The most pixels of an image that the model sees, which bounds its tokens. Larger images are "
+        description="The largest image that the model sees, in pixels. This limits its tokens. Larger images are "
         "scaled down, in training and by the saved processor.",
     )
 
