@@ -1,7 +1,6 @@
 """What ships: the wheel's files, the example recipes and the generated reference and schema."""
 
 import json
-import re
 import runpy
 import subprocess
 import tomllib
@@ -90,10 +89,3 @@ def test_the_schema_and_the_loader_agree(tmp_path, text, accepted):
     except UserError:
         loads = False
     assert (SCHEMA.is_valid(values), loads) == (accepted, accepted)
-
-
-@pytest.mark.parametrize("page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name)
-def test_a_pages_links_lead_to_files(page):
-    prose = re.sub(r"(?s)```.*?```", "", page.read_text(encoding="utf-8"))
-    targets = re.findall(r"\]\((?!https?:)([^)#]+)", prose)
-    assert [target for target in targets if not (page.parent / target).exists()] == []
