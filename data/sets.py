@@ -13,7 +13,7 @@ import pyarrow as pa
 from ..errors import UserError
 from ..recipes import Recipe
 from ..recipes.base import SetSettings
-from ..store.cache import cache_folder, drop_old_sets, set_files
+from ..store.cache import cache_folder, drop_old_versions, mark_set, set_files
 from ..store.files import (
     file_sizes,
     folder_hash,
@@ -97,6 +97,7 @@ class SetSource:
         """The set under `key` in the cache, where it is written if it is missing."""
         place = set_files(self.recipe, key)
         with locked(place.lock, "the same set"):
+            mark = mark_set(self.recipe, self.name, place.folder)
             if self.settings.task:
                 prepared = self._prepare_task(self.settings.task, key)
             elif found := self.find(key):
@@ -104,7 +105,7 @@ class SetSource:
             else:
                 with self._naming_its_keys(), new_folder(place.folder) as out:
                     prepared = self._write(files, encoder, out)
-        drop_old_sets(self.recipe, self.name, place.folder)
+        drop_old_versions(mark)
         return prepared.model_copy(update={"folder": place.folder})
 
     def _prepare_task(self, task: str, key: str) -> PreparedSet:

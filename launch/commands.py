@@ -47,7 +47,9 @@ class Command:
         # Our own file, so that a default config left by `accelerate config` changes nothing.
         config = job_folder / f"accelerate-{self.accelerate['machine_rank']}.yaml"
         config.write_text(yaml.safe_dump(self.accelerate))
-        return [sys.executable, "-m", "accelerate.commands.launch", "--config_file", str(config), "--quiet", *worker]
+        # Left alone, torch leaves a folder for logs in /tmp after each launch.
+        options = ["--config_file", str(config), "--log_dir", str(job_folder), "--quiet"]
+        return [sys.executable, "-m", "accelerate.commands.launch", *options, *worker]
 
 
 def plain_command(recipe: Recipe) -> Command:

@@ -4,7 +4,6 @@ import json
 import re
 import shutil
 import sys
-import tempfile
 from collections.abc import Sequence
 from contextlib import suppress
 from importlib.util import find_spec
@@ -15,6 +14,7 @@ from ..recipes import Recipe
 from ..recipes.chat import TEXT_GENERATION
 from ..store.exports import Expected
 from ..store.records import ModelSource
+from ..store.temporary import temporary_folder
 from .engines import not_installed, ollama_create, ollama_server, program, run_program, threads
 
 SCRIPT = "convert_hf_to_gguf.py"
@@ -48,9 +48,9 @@ def check_architecture(base: ModelSource, key: str = "export.format") -> None:
     config = json.loads((base.path / "config.json").read_bytes()) if base.path else {}
     if not (name := next(iter(config.get("architectures") or ()), None)):
         return
-    with tempfile.TemporaryDirectory(prefix="tuneyard-") as scratch:
+    with temporary_folder() as scratch:
         knows = _script_knows if converter() == SCRIPT else _ollama_knows
-        if not knows(name, Path(scratch)):
+        if not knows(name, scratch):
             fix = "Update llama.cpp" if converter() == SCRIPT else f"Update Ollama, or {_GET_THE_SCRIPT}"
             raise UserError(f"{key}: {converter()} cannot convert a {name} to GGUF. {fix}, or choose another model.")
 

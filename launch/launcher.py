@@ -14,6 +14,7 @@ from ..errors import DiskFull, Diverged, OutOfMemory, TransientError, TuneyardEr
 from ..store.disk import disk_full, has_no_room
 from ..store.locations import address
 from ..store.records import Progress
+from ..store.temporary import temporary_folder
 from ..worker.jobs import ALIVE, DONE, EVENTS, FAILURES, JOB, STOP, Assignment, Event, Failure, Job, RunJob
 from .commands import Command
 from .machines import offered
@@ -55,10 +56,7 @@ def _launch(
     assignment: Assignment, command: Command, log: Path, secrets: Mapping[str, str], show: ShowProgress
 ) -> None:
     kernel_kills = _kernel_kills()
-    if command.meeting_place:
-        command.meeting_place.mkdir(exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix="tuneyard-", dir=command.meeting_place, ignore_cleanup_errors=True) as name:
-        folder = Path(name)
+    with _folder_in(command.meeting_place) if command.meeting_place else temporary_folder() as folder:
         (folder / JOB).write_text(assignment.model_dump_json(), encoding="utf-8")
         (folder / EVENTS).touch()
         with (
@@ -91,6 +89,13 @@ def _launch(
     raise TransientError(
         f"The {assignment.jobs[0].kind} step ended without a result (exit code {tree.launcher.returncode}). {_see(log)}"
     )
+
+
+@contextmanager
+def _folder_in(meeting_place: Path) -> Iterator[Path]:
+    meeting_place.mkdir(exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix="tuneyard-", dir=meeting_place, ignore_cleanup_errors=True) as name:
+        yield Path(name)
 
 
 def _follow(tree: ProcessTree, folder: Path, log: Path, show: ShowProgress) -> None:

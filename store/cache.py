@@ -5,7 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from ..recipes import Recipe
-from .files import file_hash, remove_folder, value_hash, write_text
+from .files import file_hash, remove_abandoned, remove_folder, value_hash, write_text
 from .locations import CACHE, local_path
 from .prepared import PreparedFiles
 
@@ -64,25 +64,37 @@ def remembered_hash(path: Path, recipe: Recipe) -> str:
     return content_hash
 
 
-def drop_old_versions(recipe: Recipe, newest: Path, in_use: Collection[str]) -> None:
-    """Delete the data that the same settings prepared from the same locations earlier, except the names `in_use`."""
+def clear_up(recipe: Recipe) -> None:
+    """Delete what killed commands left half written."""
+    for folder in cache_folder(recipe).glob("[!.]*/"):
+        remove_abandoned(folder)
+
+
+def mark_version(recipe: Recipe, folder: Path) -> Path:
+    """Call this before the data is prepared there. Data without a mark would never be deleted."""
     data, train = recipe.data, [source.path for source in recipe.data.sources]
-    source = value_hash(recipe.data_identity(), train, data.validation, data.test, recipe.model.name)
-    _drop_old(newest, source, in_use)
+    return _mark(folder, value_hash(recipe.data_identity(), train, data.validation, data.test, recipe.model.name))
 
 
-def drop_old_sets(recipe: Recipe, name: str, newest: Path) -> None:
-    _drop_old(newest, value_hash(recipe.release_name, name, recipe.model.name), ())
+def mark_set(recipe: Recipe, name: str, folder: Path) -> Path:
+    return _mark(folder, value_hash(recipe.release_name, name, recipe.model.name))
 
 
-def _drop_old(newest: Path, source: str, in_use: Collection[str]) -> None:
-    write_text(newest.with_suffix(f".{source}"), "")
-    for mark in sorted(newest.parent.glob(f"[!.]*.{source}"), key=_written, reverse=True)[_VERSIONS_KEPT:]:
+def drop_old_versions(newest: Path, in_use: Collection[str] = ()) -> None:
+    """Delete earlier data from the same source as the mark `newest`, except the names `in_use`."""
+    marks = [mark for mark in newest.parent.glob(f"[!.]*{newest.suffix}") if mark.with_suffix("").is_dir()]
+    marks.sort(key=lambda mark: (mark == newest, _written(mark)), reverse=True)
+    for mark in marks[_VERSIONS_KEPT:]:
         if mark.stem not in in_use:
             files = PreparedFiles(mark.with_suffix(""))
             remove_folder(files.folder)
             files.log.unlink(missing_ok=True)
             mark.unlink(missing_ok=True)
+
+
+def _mark(folder: Path, source: str) -> Path:
+    write_text(mark := folder.with_suffix(f".{source}"), "")
+    return mark
 
 
 def _written(mark: Path) -> int:

@@ -113,6 +113,13 @@ def prune(folder: Path, limit: int, history: History) -> None:
             remove_folder(checkpoint)
 
 
+def finish_last_save(folder: Path, limit: int) -> None:
+    """A kill may have come between a checkpoint's appearing and the clearing up after it."""
+    remove_folder(staging_folder(folder))
+    if (saved := all_checkpoints(folder)) and is_whole(saved[-1]):
+        prune(folder, limit, read_state(saved[-1])[1])
+
+
 def model_files(checkpoint: Path) -> list[Path]:
     return [path for path in checkpoint.iterdir() if not any(fnmatch(path.name, name) for name in _TRAINER_FILES)]
 

@@ -92,7 +92,7 @@ def remove_folder(path: Path) -> None:
 def remove_abandoned(folder: Path) -> None:
     """Delete what killed writers left in `folder`, unless a live one is at work there."""
     # Where a folder cannot be locked, as on NFS, it is left to `remove_partials`.
-    with suppress(OSError), _folder_lock(folder, fcntl.LOCK_EX | fcntl.LOCK_NB):
+    with suppress(OSError), folder_lock(folder, fcntl.LOCK_EX | fcntl.LOCK_NB):
         for path in folder.glob(f"{PARTIAL}{'[0-9a-f]' * 8}-*"):
             _remove(path)
 
@@ -190,7 +190,7 @@ def _partial(path: Path) -> Iterator[Path]:
     partial = path.with_name(f"{PARTIAL}{uuid.uuid4().hex[:8]}-{path.name}")
     with ExitStack() as held:
         with suppress(OSError):
-            held.enter_context(_folder_lock(path.parent, fcntl.LOCK_SH))
+            held.enter_context(folder_lock(path.parent, fcntl.LOCK_SH))
         try:
             yield partial
         finally:
@@ -198,7 +198,7 @@ def _partial(path: Path) -> Iterator[Path]:
 
 
 @contextmanager
-def _folder_lock(folder: Path, kind: int) -> Iterator[None]:
+def folder_lock(folder: Path, kind: int) -> Iterator[None]:
     descriptor = os.open(folder, os.O_RDONLY)
     try:
         fcntl.flock(descriptor, kind)

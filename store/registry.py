@@ -29,7 +29,7 @@ class Change(Record):
     hubs: list[HubSettings]  # the repositories that must hold the current model
     began: datetime = Field(default_factory=lambda: datetime.now(UTC))
     announced: bool = False
-    # "failed": a push failed. "done": another command finished a rollback, whose repeat must not go further back.
+    # "failed": a push failed. "done": a rollback whose result was not shown. Its repeat must not go further back.
     state: Literal["started", "failed", "done"] = "started"
 
     def awaits_its_repeat(self) -> bool:

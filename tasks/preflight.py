@@ -3,6 +3,7 @@
 import os
 import time
 
+from ..data.files.snapshots import remove_abandoned_snapshots
 from ..data.inputs import Files, data_files
 from ..errors import TuneyardError, UserError
 from ..evaluation.metrics import check_metric_names
@@ -14,9 +15,11 @@ from ..recipes import Recipe
 from ..recipes.fields import is_url, seconds_in
 from ..recipes.secrets import warn_of_unset_variables
 from ..reports.wording import duration
+from ..store.cache import cache_folder, clear_up
 from ..store.disk import disk_full, is_disk_full
 from ..store.locations import require_shared_work_folder
 from ..store.runs import ReleaseLine
+from ..store.temporary import remove_abandoned_folders
 from .judge import check_judge
 from .runtime.secrets import hub_token, secret_env
 from .runtime.task import pipeline_task
@@ -25,6 +28,10 @@ from .runtime.task import pipeline_task
 @pipeline_task
 def preflight(recipe: Recipe) -> Files:
     """Returns the data files."""
+    # Here, since a command that finds its work done makes no new ones.
+    remove_abandoned_folders()
+    clear_up(recipe)
+    remove_abandoned_snapshots(cache_folder(recipe))
     check_metric_names(recipe)
     warn_of_unset_variables(recipe)
     files = data_files(recipe, hub_token(recipe))

@@ -52,10 +52,10 @@ def closing_release(run: Run) -> Iterator[None]:
         run.release_line.save(registry)
 
 
-def finish_change(releases: ReleaseLine, is_own: bool = True) -> RunResult:
+def finish_change(releases: ReleaseLine) -> RunResult:
     """Do all that follows from the registry's recorded change. Each part can be done twice without harm.
 
-    `is_own` is false in a command that only finds the change. The caller holds the release line's lock.
+    A rollback stays on record until its own command has shown the result. The caller holds the release line's lock.
     """
     registry = releases.registry()
     change = registry.change
@@ -81,7 +81,7 @@ def finish_change(releases: ReleaseLine, is_own: bool = True) -> RunResult:
             change.announced = True
         releases.save(registry)
     change.state = "done"
-    registry.change = change if change.kind == "rolled back" and not is_own else None
+    registry.change = change if change.kind == "rolled back" else None
     releases.save(registry)
     return result
 
@@ -97,7 +97,7 @@ def finish_interrupted(releases: ReleaseLine, except_release_of: Run | None = No
         return
     logger.info("Finishing an interrupted change of release: %s is current.", registry.current)
     try:
-        finish_change(releases, is_own=False)
+        finish_change(releases)
     except TuneyardError as error:
         logger.warning("%s is the current release of %s, but: %s", registry.current, releases.name, error)
 

@@ -28,6 +28,7 @@ def record_search(winner: Recipe, space: Space, search: Search) -> None:
         outcome = TrialOutcome(sweep=folder.folder.name, metric=search.metric, **facts)
         if is_tracked or TrialOutcome.stored_in(run.folder) != outcome:
             with run.locked():
+                run.clear_up()
                 outcome.save_in(run.folder)
                 if is_tracked:
                     send_trial(winner, run, outcome, secret_env(winner).get("WANDB_API_KEY"))

@@ -1,9 +1,7 @@
 """Fetches the starting model and pins it to its content, unless it cannot be trained on this machine."""
 
 import logging
-import tempfile
 from importlib.metadata import version
-from pathlib import Path
 
 from ..data.cores import usable_memory
 from ..errors import UserError
@@ -16,6 +14,7 @@ from ..store.cache import fit_file, fit_log
 from ..store.files import value_hash
 from ..store.records import StartingModel
 from ..store.runs import ReleaseLine
+from ..store.temporary import temporary_folder
 from ..worker.jobs import Fit, FitJob
 from .runtime.jobs import run_jobs
 from .runtime.secrets import hub_token
@@ -66,14 +65,14 @@ def _fit_key(recipe: Recipe, start: StartingModel, topology: Topology) -> str:
 
 
 def _check_fit(recipe: Recipe, start: StartingModel, topology: Topology) -> Fit:
-    with tempfile.TemporaryDirectory(prefix="tuneyard-fit-") as folder:
+    with temporary_folder() as folder:
         job = FitJob(
             recipe=recipe,
             start=start,
             processes=topology.planned_processes,
             machines=topology.machines,
             sharded=topology.sharded,
-            out=Path(folder) / "fit.json",
+            out=folder / "fit.json",
         )
         run_jobs([job], plain_command(recipe), fit_log(recipe))
         return Fit.read(job.out)

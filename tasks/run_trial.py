@@ -9,6 +9,7 @@ from ..evaluation.metrics import JUDGE
 from ..evaluation.ranking import answer_metrics_for
 from ..launch.commands import scoring_command
 from ..recipes import Recipe
+from ..store.checkpoints import finish_last_save
 from ..store.files import value_hash
 from ..store.identity import judge_identity, record_inputs
 from ..store.mirror import fetched
@@ -63,6 +64,7 @@ def _advance(job: ValidateJob, stop: Event) -> Stage:
         if run.training() is None:
             record_inputs(run, recipe, job.start, job.data)
             run.fetch_checkpoints()
+            finish_last_save(run.checkpoints, recipe.train.save_total_limit)
             _, step, total = newest_checkpoint(run) or (None, 0, 1)
             if job.share < 1 and step > step_after(job.share, total):
                 return Stage()

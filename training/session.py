@@ -40,6 +40,7 @@ def run_trainer(trainer: StepTrainer, stop_requested: Callable[[], bool], pause_
     _announce(trainer)
     if main:
         checkpoints.remove_damaged(run.checkpoints)
+        checkpoints.finish_last_save(run.checkpoints, recipe.train.save_total_limit)
     trainer.accelerator.wait_for_everyone()
     own = next(reversed(checkpoints.all_checkpoints(run.checkpoints)), None)
     foreign = Path(recipe.train.resume_from_checkpoint) if recipe.train.resume_from_checkpoint else None

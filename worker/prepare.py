@@ -11,7 +11,7 @@ from ..data.rows import Encoder
 from ..errors import NewerFormat
 from ..methods import encoding, row_format
 from ..recipes import Recipe
-from ..store.cache import drop_old_versions
+from ..store.cache import drop_old_versions, mark_version
 from ..store.files import is_locked, locked, remove_partials
 from ..store.prepared import PreparedData, PreparedFiles
 from ..store.records import Progress
@@ -34,9 +34,10 @@ def run(job: PrepareJob, channel: Channel) -> PreparedData:
 
     with locked(PreparedFiles(folder).lock, "the same data"):
         remove_partials(folder.parent, of=folder.name)
+        mark = mark_version(recipe, folder)
         found = PreparedData.find(folder, recipe.data.max_bad_fraction)
         data = found or prepare(recipe, job.files, row_format(recipe.method), open_encoder, job.inputs_key, progress)
-    drop_old_versions(recipe, folder, _in_use(recipe))
+    drop_old_versions(mark, _in_use(recipe))
     return data
 
 

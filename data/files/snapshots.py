@@ -26,11 +26,8 @@ _GZIP = b"\x1f\x8b"
 @contextmanager
 def snapshot(files: Mapping[str, Sequence[DataFile]], cache: Path) -> Iterator[dict[str, list[DataFile]]]:
     """The files, with copies of those that may change. These last for the block, and have their own `content_hash`."""
-    home = cache / SNAPSHOTS
-    for lock in home.glob("*.lock"):
-        if lock.with_suffix("").is_dir() and not is_locked(lock):  # its process was killed
-            _remove(lock.with_suffix(""))
-    folder = home / uuid.uuid4().hex
+    remove_abandoned_snapshots(cache)
+    folder = cache / SNAPSHOTS / uuid.uuid4().hex
     try:
         with locked(folder.with_suffix(".lock"), "a copy of the data"):
             yield {
@@ -39,6 +36,12 @@ def snapshot(files: Mapping[str, Sequence[DataFile]], cache: Path) -> Iterator[d
             }
     finally:
         _remove(folder)
+
+
+def remove_abandoned_snapshots(cache: Path) -> None:
+    for lock in (cache / SNAPSHOTS).glob("*.lock"):
+        if lock.with_suffix("").is_dir() and not is_locked(lock):  # its process was killed
+            _remove(lock.with_suffix(""))
 
 
 def _remove(folder: Path) -> None:

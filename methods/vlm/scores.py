@@ -20,6 +20,7 @@ from .answers import generate_answers
 from .batches import NO_SHARING, Batcher
 from .encoding import VLMEncoder, sequences_of
 from .svg import render
+from .vision import vision_side
 
 _ROWS_WITH_PICTURES = 500
 _PICTURES_IN_A_PROMPT = 4
@@ -29,6 +30,9 @@ Asked = tuple[dict[str, Any], RowScore]  # a row's content, and its score
 
 def score(scoring: Scoring[VLMRecipe]) -> list[RowScore]:
     recipe, model, budget = scoring.recipe, scoring.model, scoring.micro_batch_tokens
+    # A frozen norm rounds differently, and the features that one model leaves in the cache must be the next one's own.
+    for tower in vision_side(model).values():
+        tower.requires_grad_(False)
     sharing, batcher = prepare_for_scoring(model, recipe, NO_SHARING), Batcher(model, scoring.processor)
     scores = loss_scores(
         scoring, sharing, sequences_of, lambda done, total: scoring.progress(done, 2 * total), batcher.labelled

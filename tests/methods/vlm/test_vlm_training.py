@@ -14,6 +14,9 @@ from tuneyard.methods.loading import saved_model
 from tuneyard.methods.vlm import batches, features, svg
 from tuneyard.methods.vlm.answers import generate_answers
 from tuneyard.methods.vlm.encoding import VLMEncoder, sequences_of
+from tuneyard.models.cpu.layers import speed_up_layers
+from tuneyard.store.samples import read_sample
+from tuneyard.worker.evaluate import score_model
 
 ONE_SGD_STEP = ("train.max_steps=1", "train.optim=sgd", "train.learning_rate=1", "train.max_grad_norm=0")
 
@@ -240,3 +243,15 @@ def test_a_resume_that_computes_the_features_again_ends_with_the_same_bits(tmp_p
     features._cache.clear()  # as in a new process
     stopped.train()
     assert relative_error(stopped.weights(), straight.weights()) == 0
+
+
+def test_a_model_scores_the_same_bits_when_a_kill_has_emptied_the_feature_cache(tmp_path):
+    prepared = prepare(vlm_recipe(tmp_path, "qwen", picture_rows(tmp_path, 8), *ONE_SGD_STEP, as_test_rows(tmp_path)))
+    prepared.train()
+    features._cache.clear()
+    after_the_starting_model = prepared.evaluate()[1]
+    features._cache.clear()
+    model, processor = saved_model(prepared.recipe, prepared.start.base, prepared.run.model)
+    speed_up_layers(model)
+    alone = score_model(prepared.recipe, prepared.start, model, processor, read_sample(prepared.data, 8))
+    assert [row.values["loss"] for row in alone.rows] == [row.values["loss"] for row in after_the_starting_model.rows]
