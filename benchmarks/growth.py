@@ -13,6 +13,7 @@ from tuneyard.recipes.base import GateSettings
 from tuneyard.store.records import RowScore, Scores
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+ROWS, EXCHANGES = (100, 5_000, 50_000), (20, 200)
 
 
 def cpu_seconds(work: Callable[..., object], *arguments: object) -> float:
@@ -23,7 +24,7 @@ def cpu_seconds(work: Callable[..., object], *arguments: object) -> float:
 
 def gate() -> None:
     """First, because the peak memory is the whole process's."""
-    for rows in (100, 5_000, 50_000):
+    for rows in ROWS:
         losses = np.random.default_rng(0).random((2, rows)).tolist()
         models = [
             Scores(metrics={}, rows=[RowScore(index=row, values={"loss": loss}) for row, loss in enumerate(own)])
@@ -54,10 +55,14 @@ def turns() -> None:
             )
             encoder = SFTEncoder(recipe, tokenizer)
             encoder.encode(dialogue(2))  # probes the template
-            few, many = (cpu_seconds(encoder.encode, dialogue(exchanges)) for exchanges in (20, 200))
-            print(f"{name}'s template, max_length {max_length}: {few:.3f} s for 20 exchanges, {many:.3f} s for 200")
+            times = (f"{cpu_seconds(encoder.encode, dialogue(count)):.3f} s for {count}" for count in EXCHANGES)
+            print(f"{name}'s template, max_length {max_length}: {' and '.join(times)} exchanges")
+
+
+def main() -> None:
+    gate()
+    turns()
 
 
 if __name__ == "__main__":
-    gate()
-    turns()
+    main()

@@ -16,6 +16,7 @@ from typing import Any
 import yaml
 
 TUNEYARD = [sys.executable, "-c", "from tuneyard.cli.main import main; main()"]
+SFT_STEPS = 24
 
 
 def recipes(data: Path, model_name: str) -> dict[str, dict[str, Any]]:
@@ -32,7 +33,7 @@ def recipes(data: Path, model_name: str) -> dict[str, dict[str, Any]]:
         "sft": {
             "model": model,
             "data": rows | {"test_fraction": 0},
-            "train": {"batch_size": 16, "max_steps": 24, "learning_rate": 1e-3},
+            "train": {"batch_size": 16, "max_steps": SFT_STEPS, "learning_rate": 1e-3},
         },
         "grpo": {
             "seed": 1,  # other prompts than those of the SFT steps

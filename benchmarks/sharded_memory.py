@@ -42,7 +42,7 @@ def peaks(recipe: Path, *settings: str) -> dict[str, float]:
             for child in psutil.Process(run.pid).children(recursive=True):
                 with suppress(psutil.Error, OSError):
                     status = Path(f"/proc/{child.pid}/status").read_text()
-                    for name, field in FIELDS.items() if "tuneyard.worker" in child.cmdline() else ():
+                    for name, field in FIELDS.items():
                         if size := re.search(rf"{field}:\s*(\d+)", status):
                             found[name] = max(found[name], round(int(size[1]) * 1024 / 1e9, 2))
             time.sleep(0.2)

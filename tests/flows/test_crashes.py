@@ -1,27 +1,62 @@
 """A few of the kills of benchmarks/crashes.py, and the faults that need no kill."""
 
 import errno
-import runpy
-from pathlib import Path
+import json
+from dataclasses import replace
 
 import pytest
 import torch
 
+from support.benchmarks import benchmark
+from support.killer import Blow
 from support.steps import prepare, relative_error
 from tuneyard.errors import Interrupted, UserError
 from tuneyard.flows import sft_flow
 from tuneyard.training import schedule
 
-CRASHES = Path(__file__).parents[2] / "benchmarks" / "crashes.py"
+crashes, plans = benchmark("crashes"), benchmark("crash_plan")
 
 
-def test_a_run_that_is_killed_at_a_save_and_in_a_push_ends_with_the_same_bits(tmp_path, prefect_server):
-    script = runpy.run_path(str(CRASHES))
-    kill = script["Kill"]
-    script["write_recipe"]("mlm", tmp_path / "mlm")
-    kills = [kill("save", "trainer", step=20), kill("push", "flow", request="commit")]
-    outcome = script["compare"](tmp_path / "mlm", kills)
-    assert [outcome[name] for name in ("resumed", "same_weights", "same_metrics", "published_once")] == [True] * 4
+def kills_at(bench, **victims):
+    """victims["flow"] is part of a moment. The kill falls on the first such moment."""
+    kills = [
+        plans.Kill("at a moment", next(one for one in bench.calm.moments if part in one[0]), Blow(victim))
+        for victim, part in victims.items()
+    ]
+    return plans.Plan(kills)
+
+
+def test_a_run_that_is_killed_at_a_save_and_in_a_push_ends_with_the_same_bits(warm_python, tmp_path, prefect_server):
+    scenario = replace(crashes.SCENARIOS["mlm"], with_prefect=True)
+    with crashes.bench("mlm", scenario, warm_python, tmp_path / "mlm") as bench:
+        outcome = bench.strike(plan=kills_at(bench, job="checkpoint-6/trainer_state.json", flow="Hub commit"))
+        repo = bench.world.hub.repos["tester/tiny"]
+    assert ([kill["victim"] for kill in outcome.kills], outcome.problems) == (["job", "flow"], [])
+    model = tmp_path / "mlm/runs/tiny/current"
+    assert 0 < json.loads((model.resolve().parent / "training.json").read_text())["resumed_from_step"] < 6
+    assert repo.files()["model.safetensors"] == (model / "model.safetensors").read_bytes()
+    assert (len(repo.branches["main"]), len(repo.tags)) == (2, 1)
+
+
+def test_the_benchmark_passes_seeded_kills_and_notices_each_fault(warm_python, tmp_path):
+    scenario = replace(crashes.SCENARIOS["sft"], kills=3)
+    with crashes.bench("sft", scenario, warm_python, tmp_path / "sft") as bench:
+        seeded = bench.strike(seed=0)
+        assert seeded.kills and not seeded.problems
+        # Each falls between a piece of work and the clearing up after it. The repeat finds the work done.
+        late = kills_at(bench, all="delete runs/.cache/snapshots", flow="checkpoints/.partial-checkpoint-4")
+        assert (len((outcome := bench.strike(plan=late)).kills), outcome.problems) == (2, [])
+        for fault, moment, sign in [
+            ("forget_random_state", "step 5", "checkpoint-8/adapter_model.safetensors: "),
+            ("keep_partial_files", "rename runs/tiny/registry.json", "registry.json is left"),
+        ]:
+            assert sign in "".join(bench.strike(fault=fault, plan=kills_at(bench, all=moment)).problems)
+
+
+def test_a_process_that_outlives_its_command_is_noticed(warm_python, tmp_path):
+    leaves_one = "import subprocess, sys; subprocess.Popen([sys.executable, '-c', 'import time; time.sleep(600)'])"
+    ended = warm_python.run("-c", leaves_one, cwd=tmp_path, patience=0.5)
+    assert (ended.code, bool(ended.left), warm_python.processes()) == (0, True, [])
 
 
 def test_a_full_disk_keeps_the_last_checkpoint(sft_recipe, monkeypatch):

@@ -11,7 +11,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from support.killer import killer, without_a_server, without_prefects_engine
+from support.killer import at_write, killer, without_a_server, without_prefects_engine
 from support.tiny import COLOURS, colour_rows, write_rows
 from tuneyard.errors import UserError
 from tuneyard.flows import pipeline, retrain_flow, sft_flow
@@ -78,7 +78,9 @@ def state(world):
     }
 
 
-def test_a_command_that_is_killed_before_any_write_and_repeated_ends_as_if_undisturbed(world, tmp_path):
+def test_a_command_that_is_killed_before_any_write_and_repeated_ends_as_if_undisturbed(
+    world, tmp_path, warm_python, tuneyard
+):
     _, second, third = (world.run(f"seed={seed}", "gate.tolerance=9") for seed in (1, 2, 3))
     waiting = world.run("seed=4", "gate.tolerance=9", "gate.approval=manual")
     world.unjudged("seed=5", "gate.tolerance=9")
@@ -89,7 +91,11 @@ def test_a_command_that_is_killed_before_any_write_and_repeated_ends_as_if_undis
         "export": (["export", "colours"], third.run_id),
         "a release, and pruning": (["retrain", "colours.yaml", *QUICK, "seed=5", "gate.tolerance=9"], None),
     }
-    with killer(tmp_path) as run:
+    with killer(warm_python, tmp_path) as striker:
+
+        def run(command):
+            return tuneyard(*command).code
+
         for name, (command, current) in commands.items():
             world.restore()
             assert run(command) == 0
@@ -99,7 +105,7 @@ def test_a_command_that_is_killed_before_any_write_and_repeated_ends_as_if_undis
             assert hash((world.line / "current" / WEIGHTS).read_bytes()) == undisturbed["hub"][0]
             for write in count(1):
                 world.restore()
-                if (code := run(command, kill_at=write)) != -signal.SIGKILL:
+                if (killed := striker.run(command, at_write(write))).code != -signal.SIGKILL:
                     break
                 if write % 3 == 0:
                     # Any other command leaves the registry, the link and the Hub in agreement.
@@ -111,7 +117,7 @@ def test_a_command_that_is_killed_before_any_write_and_repeated_ends_as_if_undis
                 found = state(world)
                 assert not set(found["files"]) ^ set(undisturbed["files"]), (name, write)
                 assert found == undisturbed, (name, write)
-            assert code == 0 and write > 4
+            assert killed.code == 0 and write > 4
             print(f"{name}: {write - 1} kills")
 
 

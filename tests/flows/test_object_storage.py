@@ -3,14 +3,16 @@
 import json
 import os
 import shutil
-import subprocess
+import signal
 import sys
 import time
+from contextlib import suppress
 from importlib import import_module
 
+import psutil
 import pytest
 
-from support.killer import without_prefects_engine
+from support.killer import NO_PREFECT, without_a_server, without_prefects_engine
 from support.s3_server import SECRET_KEY, s3_server
 from support.steps import prepare
 from support.tiny import COLOURS, colour_rows, write_rows
@@ -26,7 +28,6 @@ WRONG = dict(zip(COLOURS, reversed(COLOURS.values()), strict=True))
 # The command, with its jobs in its own process. Training stands still after step 5, so the kill finds it there.
 STALLING = """
 import sys, time
-from support.killer import without_prefects_engine
 from support.steps import Channel
 from tuneyard.cli.main import main
 from tuneyard.launch import launcher, warm
@@ -37,8 +38,7 @@ class Stalling(Channel):
     def progress(self, progress):
         time.sleep(600 if progress.is_training and progress.done == 5 else 0)
 
-journal.LEASE_SECONDS = 2
-without_prefects_engine(setattr)
+journal.LEASE_SECONDS = 4
 warm.start_early = lambda recipe: None
 launcher._launch = lambda assignment, *_: run_job(assignment.jobs[0], Stalling())
 main(sys.argv[1:])
@@ -48,6 +48,7 @@ main(sys.argv[1:])
 @pytest.fixture
 def s3(monkeypatch, inline_jobs):
     without_prefects_engine(monkeypatch.setattr)
+    without_a_server(monkeypatch.setattr)
     with s3_server(monkeypatch) as server:
         yield server
 
@@ -75,7 +76,7 @@ def releases(s3):
 
 
 def test_a_run_that_is_killed_and_loses_its_disk_ends_with_the_undisturbed_weights(
-    sft_recipe, s3, machine, tuneyard, tmp_path
+    sft_recipe, s3, machine, tuneyard, tmp_path, warm_python
 ):
     settings = (*QUICK, "train.max_steps=8", "train.save_steps=2", "train.save_total_limit=1", "lora.dropout=0.1")
     settings += ("train.keep=last", "data.validation_fraction=0")
@@ -83,16 +84,18 @@ def test_a_run_that_is_killed_and_loses_its_disk_ends_with_the_undisturbed_weigh
     undisturbed.train()
     command = ["run", str(tmp_path / "colours.yaml"), *settings, f"output_dir={s3.url}"]
     url, disk = f"{s3.url}/colours/{undisturbed.run.id}", machine("spot")
-    env = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
-    with subprocess.Popen([sys.executable, "-c", STALLING, *command], env=env) as process:
-        try:
-            machine("laptop")
-            while stored_checkpoints(url) != ["checkpoint-4"]:
-                assert process.poll() is None
-                time.sleep(0.5)
-            assert [run["status"] for run in tuneyard("runs", s3.url, "--json").json["runs"]] == ["running"]
-        finally:
-            process.kill()
+    flow = warm_python.start("-c", STALLING, *command, cwd=tmp_path, preludes=[NO_PREFECT])
+    try:
+        machine("laptop")
+        while stored_checkpoints(url) != ["checkpoint-4"]:
+            assert psutil.pid_exists(flow)
+            time.sleep(0.5)
+        assert [run["status"] for run in tuneyard("runs", s3.url, "--json").json["runs"]] == ["running"]
+    finally:
+        with suppress(ProcessLookupError):
+            os.kill(flow, signal.SIGKILL)
+        ended = warm_python.wait()
+    assert ended.code == -signal.SIGKILL
     shutil.rmtree(disk)
 
     machine("next spot")

@@ -38,6 +38,17 @@ def prefect_server(tmp_path_factory):
         yield url
 
 
+@pytest.fixture(scope="session")
+def warm_python():
+    """Runs Python commands, and their own subprocesses, without the seconds that the imports take."""
+    from support.forks import forks
+
+    if sys.platform != "linux":
+        pytest.skip("needs Linux")
+    with forks() as python:
+        yield python
+
+
 @pytest.fixture
 def inline_jobs(monkeypatch, prefect_server):
     """Has flows run their jobs in this process, which saves the imports. Lists the kinds of the jobs that ran."""

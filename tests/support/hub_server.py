@@ -105,6 +105,7 @@ class HubServer:
         self.requests: list[str] = []  # by the names in ENDPOINTS
         self.unserved: set[str] = set()  # endpoints that answer with a bare 404, as on a mirror
         self.serves_commits = True  # if not, files can only be asked for by their branch
+        self.on_request = lambda endpoint: None  # called before a request is served
         self._lfs: dict[str, bytes] = {}
         self._faults = defaultdict(deque)
         self._holds: dict[str, threading.Event] = {}
@@ -167,6 +168,10 @@ class HubServer:
         repo.branches["main"].append(Commit("seed", repo.files() | files))
         return repo
 
+    def forget_uploads(self):
+        """Large files are asked for again, even if an earlier push brought them."""
+        self._lfs.clear()
+
     def fail(self, endpoint, status, times=1, retry_after=None):
         """Answer the next requests with `status`. `retry_after=0` spares a subprocess its waits."""
         reply = Reply(b"<html>Trouble</html>", status) if status >= 500 else Reply.error(status, "Injected")
@@ -192,6 +197,7 @@ class HubServer:
         routes = ((name, re.fullmatch(pattern, request)) for name, pattern in ENDPOINTS.items())
         endpoint, match = next(((name, match) for name, match in routes if match), (None, None))
         self.requests.append(endpoint or request)
+        self.on_request(endpoint)
         if not match or endpoint in self.unserved:
             return Reply.error(404, f"The stand-in does not serve {request}")
         if endpoint in self._holds:

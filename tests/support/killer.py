@@ -1,28 +1,32 @@
-"""Runs a command and kills it before its nth write. Each is a fork of one process that has done the imports."""
+"""Runs a command in forks that stop at each write, step and request, and sends SIGKILL at one of those moments."""
 
+import builtins
 import json
 import os
+import re
 import signal
-import subprocess
+import socket
+import socketserver
 import sys
-from contextlib import contextmanager
+import tempfile
+import threading
+import uuid
+from contextlib import contextmanager, nullcontext, suppress
+from dataclasses import dataclass
 from importlib import import_module
+from itertools import count
+from types import SimpleNamespace
 
-_WRITES = {"os.rename", "os.symlink", "os.mkdir", "os.remove", "os.rmdir"}
+import psutil
 
-
-@contextmanager
-def killer(folder):
-    """Yields run(arguments, kill_at=None), which gives the exit code. Only writes below `folder` count."""
-    env = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    with subprocess.Popen([sys.executable, "-m", __name__, str(folder)], env=env, **pipes) as server:
-
-        def run(arguments, kill_at=None):
-            print(json.dumps([arguments, kill_at]), file=server.stdin, flush=True)
-            return int(server.stdout.readline())
-
-        yield run
+TUNEYARD = ("-c", "from tuneyard.cli.main import main; main()")
+# Preludes for `Forks`.
+NO_PREFECT, HUB = f"{__name__}:_leave_prefect_out", f"{__name__}:_use_the_hub_of_the_environment"
+A_MINUTE_LATER = f"{__name__}:_let_leases_run_out"
+_ADDRESS, _FOLDER = "TESTS_KILLER_ADDRESS", "TESTS_KILLER_FOLDER"
+_WRITES = {"os.rename": "rename", "os.symlink": "link", "os.mkdir": "make", "os.remove": "delete", "os.rmdir": "delete"}
+# What is named anew each time.
+_RANDOM = re.compile(r"(?<=\.partial-)[0-9a-f]{8}-|[0-9a-f]{32}|[0-9a-f-]{36}|\d{12}(?=\.json)|(?<=\.tmp)\w{6}")
 
 
 def without_prefects_engine(patch):
@@ -34,68 +38,182 @@ def without_prefects_engine(patch):
 
 
 def without_a_server(patch):
-    """Asking whether Prefect answers takes longer than a rollback."""
-    for module in ("tuneyard.tasks.report", "tuneyard.tasks.runtime.events"):
-        patch(import_module(module), "server_answers", lambda: False)
+    """No request goes to Prefect. Asking whether it answers takes longer than a rollback."""
+    stand_ins = dict.fromkeys(("require_server", "has_server", "server_answers", "in_background"), lambda *_: False)
+    stand_ins["starting_server"] = nullcontext
+    # A module that is imported later would keep the stand-ins.
+    for name in ("flows", "cli.run", "cli.promote", "cli.rollback", "tasks.promote", "tasks.rollback"):
+        import_module(f"tuneyard.{name}")
+    for module in [module for name, module in sys.modules.items() if name.startswith("tuneyard.")]:
+        for name in stand_ins.keys() & vars(module).keys():
+            patch(module, name, stand_ins[name])
 
 
-def _kill_before(count, folder):
-    deleted = 0
+@dataclass(frozen=True)
+class Blow:
+    victim: str  # flow, job, parent (the job's launcher, or the process that forked it) or all
+    delay: float = 0  # seconds after the moment, in which the work goes on
 
-    def hook(event, arguments):
-        nonlocal count, deleted
+
+class Killer:
+    """A moment is a text such as `rename runs/NAME/registry.json`, `step 3` or `Hub commit`."""
+
+    def __init__(self, forks, folder, address):
+        self._forks, self._folder, self._address = forks, folder, address
+        self._turn = threading.RLock()
+        self._flow = self._choose = self._timer = None
+        self.struck = []  # (victim, moment) of the last command
+
+    def run(self, arguments, choose=lambda moment: None, env=None, preludes=(NO_PREFECT,), **options):
+        """`choose` is asked at each moment until the flow is killed, and may answer with a Blow."""
+        env = (env or {}) | {_ADDRESS: self._address, _FOLDER: str(self._folder)}
+        preludes = [HUB, *preludes, f"{__name__}:_stop_at_each_moment"]
+        with self._turn:
+            self.struck, self._choose = [], choose
+            pid = self._forks.start(*TUNEYARD, *arguments, cwd=self._folder, env=env, preludes=preludes, **options)
+            self._flow = psutil.Process(pid)
+        ended = self._forks.wait()
+        with self._turn:
+            self._choose = self._timer = None
+            if ended.code != -signal.SIGKILL:  # it had ended by itself
+                self.struck = [blow for blow in self.struck if blow[0] not in ("flow", "all")]
+        return ended
+
+    def reach(self, moment, pid=None):
+        """A process waits for this to return. A server calls it with no `pid`, as it takes a request."""
+        with self._turn:
+            moment = _RANDOM.sub("", moment)
+            if self._choose is None or self._timer or not (blow := self._choose(moment)):
+                return
+            if blow.delay:
+                self._timer = threading.Timer(blow.delay, self._strike_later, (self._flow, blow.victim, moment, pid))
+                self._timer.start()
+            else:
+                self._strike(blow.victim, moment, pid)
+
+    def _strike_later(self, flow, *blow):
+        with self._turn:
+            if self._choose and flow is self._flow:
+                self._timer = None
+                self._strike(*blow)
+
+    def _strike(self, victim, moment, pid):
+        """Where no job is at work, the flow takes the job's place."""
+        target, others = self._flow, []
+        if victim == "all":
+            others = self._forks.processes()
+        elif victim != "flow" and pid not in (None, target.pid):
+            with suppress(psutil.NoSuchProcess):
+                if (job := psutil.Process(pid)).status() != psutil.STATUS_ZOMBIE:
+                    target = job.parent() if victim == "parent" else job
+        if target == self._flow:
+            victim, self._choose = "all" if others else "flow", None
+        elif target not in self._forks.processes():  # the job is an orphan
+            return
+        self.struck.append((victim, moment))
+        for process in (target, *others):
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+
+
+def at_write(number):
+    """For `Killer.run`. A temporary file counts as it is renamed: a kill before it is opened leaves less to clear."""
+    moments = count(1)
+
+    def choose(moment):
+        counts = moment != "start" and not re.fullmatch(r"write .*/\.partial-[^/]*", moment)
+        return Blow("flow") if counts and next(moments) == number else None
+
+    return choose
+
+
+@contextmanager
+def killer(forks, folder):
+    """Commands run in `folder`, and only writes below it are moments."""
+
+    class Listener(socketserver.BaseRequestHandler):
+        def handle(self):
+            if message := self.request.recv(4096):
+                made.reach(*json.loads(message))
+
+    made = Killer(forks, folder, address := f"{tempfile.gettempdir()}/killer-{uuid.uuid4().hex[:8]}")
+    with socketserver.UnixStreamServer(address, Listener) as server:
+        threading.Thread(target=server.serve_forever, args=(0.2,), daemon=True).start()
+        try:
+            yield made
+        finally:
+            server.shutdown()
+            os.unlink(address)  # noqa: PTH108
+
+
+def _stop_at_each_moment():
+    from torch.optim.optimizer import register_optimizer_step_post_hook
+
+    address, folder, deleted = os.environ[_ADDRESS], f"{os.environ[_FOLDER]}/", 0
+
+    def reach(moment):
+        with socket.socket(socket.AF_UNIX) as line:
+            line.connect(address)
+            line.sendall(json.dumps([moment, os.getpid()]).encode())
+            line.recv(1)
+
+    def before_a_write(event, arguments):
+        nonlocal deleted
         if event not in _WRITES and not (event == "open" and arguments[2] & (os.O_WRONLY | os.O_RDWR)):
             return
-        path = str(arguments[1 if event == "os.symlink" else 0])
-        if event in ("os.remove", "os.rmdir") and arguments[1] not in (None, -1):
+        path = str(arguments[1 if event in ("os.symlink", "os.rename") else 0])
+        if _WRITES.get(event) == "delete" and arguments[1] not in (None, -1):
+            path = os.readlink(f"/proc/self/fd/{arguments[1]}")  # noqa: PTH115
             # Inside a tree that is being deleted, every file is like the first two.
-            deleted += 1
-            if deleted > 2:
+            if not path.startswith(folder) or (deleted := deleted + 1) > 2:
                 return
         elif not path.startswith(folder) or path.endswith(".lock") or (event == "os.mkdir" and os.path.isdir(path)):  # noqa: PTH112
             return
         else:
             deleted = 0
-        count -= 1
-        if not count:
-            os.kill(os.getpid(), signal.SIGKILL)
+        reach(f"{_WRITES.get(event, 'write')} {path.removeprefix(folder)}")
 
-    sys.addaudithook(hook)
+    def after_a_step(optimizer, *_):
+        reach(f"step {int(next(iter(optimizer.state.values()), {}).get('step', 0))}")
+
+    def before_a_result(*values, file=None, write=print, **options):
+        if file is None:
+            reach("print")
+        write(*values, file=file, **options)
+
+    builtins.print = before_a_result
+    sys.addaudithook(before_a_write)
+    register_optimizer_step_post_hook(after_a_step)
+    reach("start")
 
 
-def _serve(folder):
-    import gc
+def _leave_prefect_out():
+    """A task is tried again as Prefect's engine would, without the wait."""
+    from prefect import Task
 
-    import tuneyard.flows
-    import tuneyard.methods.sft.method
-    import tuneyard.worker.export  # noqa: F401
-    from tuneyard.cli.main import main
-    from tuneyard.patches import import_bitsandbytes
-    from tuneyard.reports import charts, html, markdown
+    from tuneyard.errors import TransientError
+
+    def with_retries(task, *args, **options):
+        for _ in range(task.retries):
+            with suppress(TransientError):
+                return task.fn(*args, **options)
+        return task.fn(*args, **options)
 
     without_prefects_engine(setattr)
+    Task.__call__ = with_retries
     without_a_server(setattr)
-    # What each command would otherwise load or compile for itself.
-    import_bitsandbytes()
-    charts.loss_chart([charts.Curve("loss", "#000", [(1, 2.0), (2, 1.0)])], 2, 880, 300)
-    for templates, ending in ((html._pages(), ".html.jinja"), (markdown._templates(), ".md.jinja")):
-        for name in templates.list_templates():
-            if name.endswith(ending):
-                templates.get_template(name)
-    gc.freeze()
-    for request in sys.stdin:
-        arguments, kill_at = json.loads(request)
-        if not (child := os.fork()):
-            os.chdir(folder)
-            os.dup2(2, 1)
-            if kill_at:
-                _kill_before(kill_at, folder)
-            try:
-                main(arguments)
-            except SystemExit as end:
-                os._exit(end.code)
-        print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]), flush=True)
 
 
-if __name__ == "__main__":
-    _serve(sys.argv[1])
+def _let_leases_run_out():
+    """A lost machine's lease on object storage lasts a minute."""
+    from tuneyard.store.journal import Version
+
+    Version.is_held = property(lambda version: False)
+
+
+def _use_the_hub_of_the_environment():
+    from .hub_server import HubServer
+
+    if url := os.environ.get("HF_ENDPOINT"):
+        patch = SimpleNamespace(setattr=setattr, setenv=lambda *_: None, delenv=lambda *_, **__: None)
+        HubServer.connect(SimpleNamespace(url=url, env=os.environ), patch)

@@ -8,6 +8,8 @@ import uuid
 from contextlib import contextmanager
 
 import fsspec
+from moto.core import DEFAULT_ACCOUNT_ID
+from moto.s3.models import s3_backends
 from moto.server import DomainDispatcherApplication, create_backend_app
 from werkzeug.serving import make_server
 
@@ -53,6 +55,22 @@ class S3Server:
 
     def read(self, name):
         return self.files.cat_file(f"{self.url}/{name}")
+
+    def objects(self):
+        """Every object's content by its key, without a request."""
+        with self._turn:
+            return {name: key.value for name, key in self._backend.get_bucket(self.bucket).keys.items()}
+
+    def replace_objects(self, objects):
+        with self._turn:
+            for name in list(self._backend.get_bucket(self.bucket).keys):
+                self._backend.delete_object(self.bucket, name)
+            for name, content in objects.items():
+                self._backend.put_object(self.bucket, name, content)
+
+    @property
+    def _backend(self):
+        return s3_backends[DEFAULT_ACCOUNT_ID]["aws"]
 
     def weights_fetched(self):
         """The runs whose weights were downloaded. An adapter may bring its base model, in a second file."""

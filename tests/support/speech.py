@@ -41,7 +41,7 @@ def recording(folder, name="call", seconds=2.4, words=None, rate=16000):
     return {"path": f"{name}.wav"}
 
 
-def save_mimi(folder, seed=0):
+def save_mimi(folder, seed=0, codebooks=8, codes=16):
     """transformers' own class, with Mimi's rates and random weights."""
     import torch
     from transformers import MimiConfig, MimiModel
@@ -49,7 +49,7 @@ def save_mimi(folder, seed=0):
     torch.manual_seed(seed)
     sizes = {"hidden_size": 16, "upsample_groups": 16, "num_filters": 2, "intermediate_size": 16, "codebook_dim": 8}
     sizes |= {"vector_quantization_hidden_dimension": 8, "num_attention_heads": 2, "num_key_value_heads": 2}
-    model = MimiModel(MimiConfig(**sizes, num_hidden_layers=1, codebook_size=16, num_quantizers=8))
+    model = MimiModel(MimiConfig(**sizes, num_hidden_layers=1, codebook_size=codes, num_quantizers=codebooks))
     for name, values in model.named_buffers():
         if name.endswith("embed_sum"):
             values.normal_(std=0.1)
