@@ -11,7 +11,15 @@ from types import SimpleNamespace
 
 import pytest
 
-from support.killer import at_write, killer, without_a_server, without_prefects_engine
+from support.killer import (
+    NO_DRAWING,
+    NO_PREFECT,
+    at_write,
+    killer,
+    without_a_server,
+    without_drawing,
+    without_prefects_engine,
+)
 from support.tiny import COLOURS, colour_rows, write_rows
 from tuneyard.errors import UserError
 from tuneyard.flows import pipeline, retrain_flow, sft_flow
@@ -27,6 +35,7 @@ def world(sft_recipe, inline_jobs, hub, tuneyard, tmp_path, monkeypatch):
     """Runs under `QUICK`, and a way back to the files and the Hub as they were saved."""
     without_prefects_engine(monkeypatch.setattr)
     without_a_server(monkeypatch.setattr)
+    without_drawing(monkeypatch.setattr)
     runs, saved = tmp_path / "runs", {}
     recipe = sft_recipe(*QUICK, rows=colour_rows(70))
 
@@ -105,7 +114,9 @@ def test_a_command_that_is_killed_before_any_write_and_repeated_ends_as_if_undis
             assert hash((world.line / "current" / WEIGHTS).read_bytes()) == undisturbed["hub"][0]
             for write in count(1):
                 world.restore()
-                if (killed := striker.run(command, at_write(write))).code != -signal.SIGKILL:
+                if (
+                    killed := striker.run(command, at_write(write), preludes=[NO_PREFECT, NO_DRAWING])
+                ).code != -signal.SIGKILL:
                     break
                 if write % 3 == 0:
                     # Any other command leaves the registry, the link and the Hub in agreement.

@@ -22,6 +22,7 @@ import psutil
 TUNEYARD = ("-c", "from tuneyard.cli.main import main; main()")
 # Preludes for `Forks`.
 NO_PREFECT, HUB = f"{__name__}:_leave_prefect_out", f"{__name__}:_use_the_hub_of_the_environment"
+NO_DRAWING = f"{__name__}:without_drawing"
 A_MINUTE_LATER = f"{__name__}:_let_leases_run_out"
 _ADDRESS, _FOLDER = "TESTS_KILLER_ADDRESS", "TESTS_KILLER_FOLDER"
 _WRITES = {"os.rename": "rename", "os.symlink": "link", "os.mkdir": "make", "os.remove": "delete", "os.rmdir": "delete"}
@@ -47,6 +48,11 @@ def without_a_server(patch):
     for module in [module for name, module in sys.modules.items() if name.startswith("tuneyard.")]:
         for name in stand_ins.keys() & vars(module).keys():
             patch(module, name, stand_ins[name])
+
+
+def without_drawing(patch=setattr):
+    """A report's charts are still written, each as an empty picture. Drawing them takes longer than a release."""
+    patch(import_module("tuneyard.reports.charts"), "loss_chart", lambda *_: "<svg></svg>")
 
 
 @dataclass(frozen=True)
