@@ -61,15 +61,18 @@ def test_each_methods_run_and_each_verdict_is_reused_and_stands(case, tuneyard, 
     shutil.copytree(case, tmp_path, symlinks=True, dirs_exist_ok=True)
     stored = json.loads((tmp_path / "expected.json").read_text())
     registry = (tmp_path / "runs/case/registry.json").read_bytes()
+    trials = {}
     # The second time, the runs have been opened by today's code once.
     for run in stored * 2:
-        result = tuneyard(*run["command"], "--json").json
+        printed = tuneyard(*run["command"], "--json").json
+        result = printed.get("result", printed)
+        trials |= {trial["run_id"]: "unfinished" for trial in printed.get("trials", ())}
         assert (result["run_id"], result["cached"], result["rescored"]) == (run["run_id"], True, False)
         assert {key: result["metrics"][key] for key in run["metrics"]} == run["metrics"]
         assert {key: result["gate"][key] for key in run["gate"]} == run["gate"]
     assert set(inline_jobs) <= {"prepare"}
     listed = {run["run_id"]: run["status"] for run in tuneyard("runs", "--json").json["runs"]}
-    assert listed == {run["run_id"]: run["status"] for run in stored}
+    assert listed == trials | {run["run_id"]: run["status"] for run in stored}
     assert (tmp_path / "runs/case/registry.json").read_bytes() == registry
     assert tuneyard("export", "case", "exported").code == 0
     assert (tmp_path / "exported/model.safetensors").is_file()

@@ -1,4 +1,4 @@
-"""Stores a finished run of each method but SFT, and one of each verdict: `python tests/stored/make_cases.py`.
+"""Stores a finished run of each method but SFT, a sweep, and each verdict: `python tests/stored/make_cases.py`.
 
 It writes `VERSION-cases/`, with a folder for each case. Never change a released version's folder.
 """
@@ -24,7 +24,8 @@ SIZES = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1}
 
 def tuneyard(*arguments):
     command = [str(Path(sys.executable).with_name("tuneyard")), *arguments, "--json"]
-    return json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
+    printed = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
+    return printed["result"] if arguments[0] == "sweep" else printed
 
 
 def write_recipe(method, model, data, **sections):
@@ -48,14 +49,65 @@ def embedded(name, kind):
     return uri
 
 
-def dpo():
+def chat_case(method, reshape, data=None, **sections):
+    """`reshape` makes the method's rows from a prompt and its answer."""
     from support.tiny import colour_rows, write_rows
 
     save_base()
-    pairs = [{"prompt": row["prompt"], "chosen": row["completion"], "rejected": "No."} for row in colour_rows(48)]
-    write_rows(Path("rows.jsonl"), pairs)
-    write_recipe("dpo", {"name": "base"}, {}, lora={"r": 2}, evaluate={"max_new_tokens": 4})
+    write_rows(Path("rows.jsonl"), [one for row in colour_rows(48) for one in reshape(**row)])
+    defaults = {"lora": {"r": 2}, "evaluate": {"max_new_tokens": 4}}
+    write_recipe(method, {"name": "base"}, data or {}, **(defaults | sections))
     return [["run", "case.yaml"]]
+
+
+def answered(prompt, completion):
+    return [{"prompt": prompt, "completion": completion}]
+
+
+def paired(prompt, completion):
+    return [{"prompt": prompt, "chosen": completion, "rejected": "No."}]
+
+
+def voted(prompt, completion):
+    return [{"prompt": prompt, "completion": text, "label": text != "No."} for text in (completion, "No.")]
+
+
+def dpo():
+    return chat_case("dpo", paired)
+
+
+def kto():
+    return chat_case("kto", voted, lora={"r": 2, "variant": "rslora"})
+
+
+def reward():
+    return chat_case("reward", paired, evaluate={})
+
+
+def grpo():
+    return chat_case("grpo", answered, grpo={"rewards": ["chrf"], "num_generations": 2, "max_new_tokens": 4})
+
+
+def distill():
+    from support.tiny import make_tokenizer, save_model
+
+    save_model(Path("teacher"), tokenizer=make_tokenizer(eos_token="<|im_end|>"), tie_word_embeddings=True, **SIZES)
+    # A random teacher has nothing to teach, and the case needs a release.
+    lenient = {"tolerance": 9, "safeguards": False}
+    return chat_case("distill", answered, distill={"teacher": "teacher", "max_new_tokens": 4}, gate=lenient)
+
+
+def sweep():
+    """Of DoRA, on a mixture with long documents. One of its three trials is pruned."""
+    from support.tiny import write_rows
+
+    write_rows(
+        Path("documents.jsonl"), [{"text": f"Page {number}. " + "The sky is blue. " * 30} for number in range(9)]
+    )
+    data = {"train": ["rows.jsonl", {"path": "documents.jsonl", "weight": 0.2}], "long_text": "split", "max_length": 96}
+    space = {"train.learning_rate": [0.01, 0.001, 0.0001]}
+    chat_case("sft", answered, data, lora={"r": 2, "variant": "dora"}, sweep={"space": space})
+    return [["sweep", "case.yaml"]]
 
 
 def vlm():
@@ -146,7 +198,7 @@ if __name__ == "__main__":
     (NEUTRAL / ".prefect").mkdir(parents=True)
     try:
         with prefect_server_at(url, NEUTRAL / ".prefect"):
-            for case in (dpo, vlm, mlm, speech, verdicts):
+            for case in (dpo, kto, reward, grpo, distill, vlm, mlm, speech, sweep, verdicts):
                 (NEUTRAL / case.__name__).mkdir()
                 with chdir(NEUTRAL / case.__name__):
                     store(case)

@@ -1,0 +1,119 @@
+method: mlm
+name: case
+seed: 42
+output_dir: /tmp/stored/mlm/runs
+model:
+  name: from-scratch
+  revision: null
+  adapter: null
+  quantization: none
+  dtype: auto
+  attention: null
+  trust_remote_code: false
+  tokenizer:
+    name: null
+    special_tokens: []
+    kind: auto
+  class: null
+  config:
+    hidden_size: 32
+    intermediate_size: 32
+    num_hidden_layers: 1
+lora:
+  enabled: false
+  variant: null
+  r: null
+  alpha: null
+  dropout: 0.0
+  target_modules:
+  - all-linear
+  modules_to_save: []
+data:
+  train:
+  - /tmp/stored/mlm/rows.jsonl
+  validation: []
+  test: []
+  validation_fraction: 0.1
+  test_fraction: 0.35
+  columns: {}
+  max_length: null
+  long_text: truncate
+  max_rows: null
+  max_bad_fraction: 0.05
+  max_age: null
+train:
+  batch_size: 8
+  shuffle_by: row
+  num_train_epochs: 1.0
+  max_steps: 6
+  learning_rate: 0.01
+  optim: null
+  optim_args: {}
+  lr_scheduler_type: linear
+  warmup_steps: 0.05
+  weight_decay: 0.0
+  max_grad_norm: 1.0
+  logging_steps: 3
+  eval_steps: null
+  save_steps: null
+  save_total_limit: 1
+  early_stopping_patience: null
+  keep: best
+  resume_from_checkpoint: null
+  extra: {}
+evaluate:
+  metrics: []
+  max_rows: 2000
+  slices: []
+  sets: {}
+  judge: null
+gate:
+  metric: loss
+  tolerance: 0.0
+  min_gain: null
+  confidence: 0.95
+  floors: {}
+  approval: auto
+  safeguards: true
+sweep:
+  trials: 8
+  space: {}
+  metric: null
+  prune: true
+export:
+  format: null
+  quantize: q8_0
+hub:
+  repo_id: null
+  private: true
+  merge: false
+  checkpoints: false
+  keep_checkpoints: null
+  token_block: null
+wandb:
+  project: null
+  entity: null
+  group: null
+  name: null
+  tags: []
+  mode: null
+  key_block: null
+mlflow:
+  experiment: null
+  tracking_uri: null
+tensorboard: false
+compute:
+  processes: auto
+  strategy: auto
+  machines: null
+  main_address: null
+  accelerate_config: null
+  micro_batch_tokens: auto
+  activation_checkpointing: auto
+  share_prefixes: auto
+  fused_kernels: auto
+  env: {}
+masking:
+  probability: 0.15
+  mask_fraction: 0.8
+  random_fraction: 0.1
