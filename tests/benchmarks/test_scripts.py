@@ -4,15 +4,17 @@ import csv
 import json
 import re
 import shutil
+import time
 from pathlib import Path
 
 import pytest
 
-from support.engines import FORKED_ENGINES
+from support.chat_server import Response, chat_server, completion
 from support.hub_server import HubServer
-from support.killer import HUB, NO_PREFECT
+from support.killer import HUB, NO_PREFECT, TUNEYARD
 from support.speech import save_mimi
-from support.tiny import COLOURS, colour_rows, make_tokenizer, save_model, write_rows
+from support.tiny import COLOURS, colour_rows, make_tokenizer, save_model, write_colours, write_rows
+from tuneyard.store.runs import Run
 
 SCRIPTS = Path(__file__).parents[2] / "benchmarks"
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -54,7 +56,7 @@ def model_hub(tmp_path_factory):
 def python(warm_python, model_hub, tmp_path):
     def run(*arguments):
         env = model_hub.env | {"PYTHONPATH": str(SCRIPTS)}
-        ended = warm_python.run(*arguments, cwd=tmp_path, env=env, preludes=[HUB, NO_PREFECT, FORKED_ENGINES])
+        ended = warm_python.run(*arguments, cwd=tmp_path, env=env, preludes=[HUB, NO_PREFECT])
         assert (ended.code, ended.left) == (0, []), ended.err[-3000:]
         return ended.out
 
@@ -146,6 +148,24 @@ def test_sharded_memory_measures_two_ranks_and_one_process(script):
     smaller = "script.SHAPE = {}; script.get_context = lambda _: __import__('multiprocessing').get_context('fork')"
     result = last_json(script("sharded_memory", smaller=smaller))
     assert result["one_process_gb"]["peak"] > 0 and result["largest_rank_gb"]["peak"] > 0
+
+
+def test_serving_asks_through_a_release_and_a_rollback(script, python, tiny_llama, tmp_path):
+    settings = (write_colours(tmp_path, tiny_llama, colour_rows(20)), *SHORT, "evaluate.max_new_tokens=2", "--json")
+    python(*TUNEYARD, "run", *settings, "gate.tolerance=99")
+    waiting = json.loads(python(*TUNEYARD, "run", *settings, "seed=1", "gate.approval=manual"))
+    line = Run(Path(waiting["run_dir"])).release_line
+
+    def answer(request):
+        """The engine would take a minute to start three times. tests/cli/test_serve.py has the real one."""
+        time.sleep(0.02)
+        return Response(200, completion("?").body | {"model": f"colours:{line.registry().current}"})
+
+    with chat_server(answer) as server:
+        client = f"script.openai.OpenAI(base_url='{server.url}', api_key='none')"
+        smaller = f"script.served = lambda *_: __import__('contextlib').nullcontext({client})"
+        out = script("serving", waiting["run_dir"], smaller=smaller)
+    assert "promote: the first answer" in out and "rollback: the first answer" in out and " 0 failed" in out
 
 
 def test_overheads_times_runs_and_preparation(script):

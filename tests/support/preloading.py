@@ -9,7 +9,7 @@ def preload():
     import_bitsandbytes()
     for name in ("flows", "cli.main", "cli.run", "worker.train", "worker.evaluate", "methods.sft.method"):
         import_module(f"tuneyard.{name}")
-    for name in ("support.killer", "support.hub_server", "support.engines"):
+    for name in ("support.killer", "support.hub_server"):
         import_module(name)
     _compile_the_report()
 
