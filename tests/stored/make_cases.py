@@ -93,7 +93,7 @@ def distill():
 
     save_model(Path("teacher"), tokenizer=make_tokenizer(eos_token="<|im_end|>"), tie_word_embeddings=True, **SIZES)
     # A random teacher has nothing to teach, and the case needs a release.
-    lenient = {"tolerance": 9, "safeguards": False}
+    lenient = {"metric": "loss", "tolerance": 9, "safeguards": False}
     return chat_case("distill", answered, distill={"teacher": "teacher", "max_new_tokens": 4}, gate=lenient)
 
 

@@ -8,6 +8,7 @@ distill:
 evaluate:
   max_new_tokens: 4
 gate:
+  metric: loss
   safeguards: false
   tolerance: 9
 lora:

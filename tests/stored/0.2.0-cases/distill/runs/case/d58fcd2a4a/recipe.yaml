@@ -70,7 +70,7 @@ evaluate:
   judge: null
   max_new_tokens: 4
 gate:
-  metric: teacher_loss
+  metric: loss
   tolerance: 9.0
   min_gain: null
   confidence: 0.95
