@@ -144,10 +144,12 @@ script.measure = lambda *_: figures
     assert re.search(r"host syncs +\d+ +\d+", script("operations", smaller=smaller))
 
 
-def test_sharded_memory_measures_two_ranks_and_one_process(script):
+def test_sharded_memory_measures_two_ranks_and_one_process(script, tmp_path, monkeypatch):
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
     smaller = "script.SHAPE = {}; script.get_context = lambda _: __import__('multiprocessing').get_context('fork')"
     result = last_json(script("sharded_memory", smaller=smaller))
     assert result["one_process_gb"]["peak"] > 0 and result["largest_rank_gb"]["peak"] > 0
+    assert not list(tmp_path.glob("torchelastic*")), "the launcher left its folder for logs"
 
 
 def test_serving_asks_through_a_release_and_a_rollback(script, python, tiny_llama, tmp_path):

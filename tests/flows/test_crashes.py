@@ -10,6 +10,7 @@ import torch
 from support.benchmarks import benchmark
 from support.killer import Blow
 from support.steps import prepare, relative_error
+from support.tiny import colour_rows
 from tuneyard.errors import Interrupted, UserError
 from tuneyard.flows import sft_flow
 from tuneyard.training import schedule
@@ -57,6 +58,17 @@ def test_a_process_that_outlives_its_command_is_noticed(warm_python, tmp_path):
     leaves_one = "import subprocess, sys; subprocess.Popen([sys.executable, '-c', 'import time; time.sleep(600)'])"
     ended = warm_python.run("-c", leaves_one, cwd=tmp_path, patience=0.5)
     assert (ended.code, bool(ended.left), warm_python.processes()) == (0, True, [])
+
+
+def test_data_whose_preparation_was_killed_at_its_end_is_deleted_once_it_is_old(sft_recipe, monkeypatch, tmp_path):
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr("tuneyard.worker.prepare.drop_old_versions", lambda *_: 1 / 0)
+        prepare(sft_recipe(rows=colour_rows(20)))
+    (first,) = (tmp_path / "runs/.cache/data").glob("[!.]*/")
+    for count in (21, 22):
+        assert first.is_dir()
+        prepare(sft_recipe(rows=colour_rows(count)))
+    assert not first.exists()
 
 
 def test_a_full_disk_keeps_the_last_checkpoint(sft_recipe, monkeypatch):

@@ -190,6 +190,15 @@ def test_a_dpo_trial_is_measured_against_the_starting_model(sft_recipe, inline_j
     assert scores[1e-3] < 0.9 * scores[1e-9] and scores[1e-9] == pytest.approx(math.log(2), abs=1e-4)
 
 
+def test_what_a_kill_left_half_written_in_a_losing_trial_is_deleted(sft_recipe, inline_jobs, plain_calls):
+    settings = ("train.max_steps=1", "data.test_fraction=0", "sweep.space.train.learning_rate=[1e-9, 1e-3]")
+    sweep = sweep_flow(recipe := sft_recipe(*SWEEP, *settings))
+    loser = sweep.result.run_dir.with_name(next(trial.run_id for trial in sweep.trials if trial.status != "won"))
+    partial = (loser / "trial.json").rename(loser / ".partial-0123abcd-trial.json")
+    sweep_flow(recipe)
+    assert (loser / "trial.json").is_file() and not partial.exists()
+
+
 def test_the_validation_sample_favours_no_row_of_a_group_and_ignores_the_system_prompt(sft_recipe):
     rows = [row | {"completion": answer} for answer in ("first", "second") for row in colour_rows(100)]
     recipes = (sft_recipe("data.validation_fraction=0.5", f"data.system_prompt={text}", rows=rows) for text in "ab")
