@@ -18,6 +18,7 @@ from ..store.files import file_sizes, move_into_place, remove_folder
 from ..store.portable import make_portable
 from .resuming import ResumingTrainer
 from .sharded_state import start_writing
+from .tracking import write_metrics
 
 
 class SavingTrainer(ResumingTrainer):
@@ -71,6 +72,8 @@ class SavingTrainer(ResumingTrainer):
             name_the_base(staged, self.setup.start.base)
             name_doras_lengths(staged)
             make_portable(staged)
+            # Before the checkpoint appears: a sweep's trial that is killed here may never be resumed.
+            write_metrics(self.setup.run.metrics, self.state.log_history)
         cost, history = self.cost.model_copy(update=counts), list(self.state.log_history)
         if self.trains_shards:
             wait = start_writing(staged, self.model, self.optimizer)

@@ -71,6 +71,18 @@ def test_data_whose_preparation_was_killed_at_its_end_is_deleted_once_it_is_old(
     assert not first.exists()
 
 
+def test_the_metrics_file_has_reached_a_checkpoint_when_that_appears(sft_recipe, monkeypatch):
+    prepared = prepare(sft_recipe("train.max_steps=3", "train.save_steps=2", "train.logging_steps=1"))
+    last_steps = []
+
+    def upload(tracking, checkpoint):
+        last_steps.append(prepared.run.metrics.read_text().split()[-1].partition(",")[0])
+
+    monkeypatch.setattr("tuneyard.training.tracking.Tracking.upload", upload)
+    prepared.train()
+    assert last_steps[-2:] == ["2", "3"]
+
+
 def test_a_full_disk_keeps_the_last_checkpoint(sft_recipe, monkeypatch):
     straight, struck = (prepare(sft_recipe("train.max_steps=4", "train.save_steps=2", f"name={name}")) for name in "ab")
     straight.train()
