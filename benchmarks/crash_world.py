@@ -3,8 +3,10 @@
 import copy
 import hashlib
 import json
+import os
 import re
 import shutil
+import tempfile
 from collections.abc import Iterator
 from fnmatch import fnmatch
 from pathlib import Path
@@ -22,7 +24,7 @@ _HISTORY = {
 # Of these only the name counts: logs, Python's pickles, and records of Prefect's ids.
 _ANY_CONTENT = ("*.log", "*.pt", "*.pth", "*.bin", "*/.artifacts.json", "*/.mirror.json")
 # Empty locks, and a note for each flow run that ended.
-_UNSEEN = ("*.lock", "*/.flow-runs*", "tmp/tuneyard-locks*", "tmp/torchinductor*")
+_UNSEEN = ("*.lock", "*/.flow-runs*", "tmp/torchinductor*")
 
 
 class World:
@@ -36,7 +38,10 @@ class World:
 
     @property
     def env(self) -> dict[str, str]:
-        return self.hub.env | {"TUNEYARD_WORK_DIR": str(self.disk), "TMPDIR": str(self.temporary)}
+        # The locks on ports stay those of the host, whose other runs use the same ports.
+        locks = os.environ.get("TUNEYARD_LOCK_DIR") or f"{tempfile.gettempdir()}/tuneyard-locks"
+        folders = {"TUNEYARD_WORK_DIR": str(self.disk), "TMPDIR": str(self.temporary), "TUNEYARD_LOCK_DIR": locks}
+        return self.hub.env | folders
 
     def save(self) -> None:
         self._repos, self._objects = copy.deepcopy(self.hub.repos), self._bucket()

@@ -4,6 +4,7 @@ import csv
 import json
 import re
 import shutil
+import tempfile
 import time
 from pathlib import Path
 
@@ -145,6 +146,7 @@ script.measure = lambda *_: figures
 
 
 def test_sharded_memory_measures_two_ranks_and_one_process(script, tmp_path, monkeypatch):
+    monkeypatch.setenv("TUNEYARD_LOCK_DIR", f"{tempfile.gettempdir()}/tuneyard-locks")  # other tests use ports too
     monkeypatch.setenv("TMPDIR", str(tmp_path))
     smaller = "script.SHAPE = {}; script.get_context = lambda _: __import__('multiprocessing').get_context('fork')"
     result = last_json(script("sharded_memory", smaller=smaller))
