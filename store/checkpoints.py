@@ -4,6 +4,7 @@ import json
 import logging
 import math
 import shutil
+from collections.abc import Iterable
 from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
@@ -108,9 +109,13 @@ def out_of_patience(history: History, patience: int | None) -> bool:
 
 
 def prune(folder: Path, limit: int, history: History) -> None:
-    for checkpoint in all_checkpoints(folder)[:-limit]:
-        if step_of(checkpoint) != best_step(history):
-            remove_folder(checkpoint)
+    for checkpoint in surplus(all_checkpoints(folder), limit, history):
+        remove_folder(checkpoint)
+
+
+def surplus(checkpoints: Iterable[Path], limit: int, history: History) -> list[Path]:
+    """All but the newest and the best."""
+    return [one for one in sorted(checkpoints, key=step_of)[:-limit] if step_of(one) != best_step(history)]
 
 
 def finish_last_save(folder: Path, limit: int) -> None:

@@ -20,6 +20,7 @@ from ..recipes.fields import is_url
 from ..recipes.loading import dump_recipe
 from ..recipes.secrets import sealed
 from . import leases, mirror
+from .checkpoints import all_checkpoints, is_whole, read_state, step_of, surplus
 from .exports import link_release
 from .files import is_locked, link_to, locked, path_in_folder, remove_abandoned, write_text
 from .locations import address, is_mirrored, local_path
@@ -137,6 +138,15 @@ class Run:
         mirror.fetched(self.checkpoints)
         # Those that training deletes from now on are deleted there too.
         leases.upload(self.folder)
+
+    def drop_pruned_checkpoints(self, limit: int) -> None:
+        """From object storage, which a kill may have kept from learning of it. The caller holds the run's lock."""
+        stored = {self.checkpoints / Path(name).parts[1] for name in mirror.stored_files(self.checkpoints)}
+        stored, here = {one for one in stored if one.match("checkpoint-*")}, all_checkpoints(self.checkpoints)
+        # Only the last checkpoint knows which is the best.
+        if stored and here and step_of(here[-1]) >= max(map(step_of, stored)) and is_whole(here[-1]):
+            for checkpoint in set(surplus({*stored, *here}, limit, read_state(here[-1])[1])) - set(here):
+                leases.remove_everywhere(checkpoint)
 
     def clear_up(self) -> None:
         """Delete what killed commands left half written."""

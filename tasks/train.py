@@ -61,6 +61,7 @@ def train(
     record_inputs(run, recipe, start, data)
     if training := run.training():
         logger.info("Run %s is already trained.", run.id)
+        run.drop_pruned_checkpoints(recipe.train.save_total_limit)
         return cached(Trained(training=training, cached=True))
     run.fetch_checkpoints()
     logger.info("Run %s, with these settings beside the defaults:\n%s", run.id, _one_line_a_section(recipe))

@@ -106,6 +106,16 @@ def test_a_run_that_is_killed_and_loses_its_disk_ends_with_the_undisturbed_weigh
     assert stored_checkpoints(url) == ["checkpoint-8"]
 
 
+def test_checkpoints_that_were_pruned_just_before_a_kill_are_deleted_in_the_store(sft_recipe, s3, machine):
+    settings = ("train.max_steps=2", "train.save_steps=1", "data.validation_fraction=0", "data.test_fraction=0")
+    first = sft_flow(sft_recipe(*settings, f"output_dir={s3.url}"))
+    url = f"{s3.url}/colours/{first.run_id}"
+    assert stored_checkpoints(url) == ["checkpoint-1", "checkpoint-2"]
+    shutil.rmtree(first.run_dir / "checkpoints" / "checkpoint-1")
+    assert sft_flow(sft_recipe(*settings, f"output_dir={s3.url}", "train.save_total_limit=1")).cached
+    assert stored_checkpoints(url) == ["checkpoint-2"]
+
+
 @pytest.mark.parametrize("loser_is_worse", [False, True], ids=["both survive", "a worse loser is refused"])
 def test_the_loser_of_a_race_is_judged_again_against_the_winner(
     sft_recipe, s3, machine, monkeypatch, tmp_path, loser_is_worse
