@@ -75,10 +75,6 @@ def use_tree_attention(config: Any) -> None:
     set_attention(config, {"sdpa": NAME, "eager": _EAGER_NAME}.get(attention, attention))
 
 
-def uses_our_attention(model: Any) -> bool:
-    return attention_of(model.config.get_text_config()) in NAMES
-
-
 def additive_mask(visible: np.ndarray, dtype: torch.dtype, device: torch.device) -> Tensor:
     """(1, 1, queries, keys). Given a boolean mask, SDPA would make and keep one of these in every layer."""
     queries, keys = visible.shape

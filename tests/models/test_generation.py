@@ -73,7 +73,7 @@ def test_eager_attention_answers_as_before_once_it_takes_trees(family):
     prompts = [list(range(10, 10 + length)) for length in (25, 20, 18)]
     expected = answers_alone(model, tokenizer, prompts, 6)
     tree_attention.use_tree_attention(model.config)
-    assert tree_attention.uses_our_attention(model)
+    assert model.config._attn_implementation in tree_attention.NAMES
     assert [answer.text for answer in generate(model, tokenizer, prompts, 6, 2048, share_prefix=True)] == expected
 
 
