@@ -14,7 +14,7 @@ def keep_partial_files() -> None:
     """What a killed writer left is never deleted."""
     from tuneyard.store import files
 
-    files.folder_lock = _unavailable
+    files.folder_lock = _unavailable  # type: ignore[assignment]
 
 
 def forget_the_change() -> None:
