@@ -87,7 +87,8 @@ def test_a_run_is_changed_started_and_read_in_the_browser(page, links, colours, 
     assert sorted(run.tags) == ["colours", "released", "sft", "tuneyard"]
     assert len(logs_of(client, run)) < 40
     [result] = project.glob("runs/colours/*/result.json")
-    expected = load_recipe(project / "colours.yaml", ["train.batch_size=12", "lora.r=16", "lora.alpha=32"])
+    filled_in = ["lora.variant=plain", "lora.r=16", "lora.alpha=32"]
+    expected = load_recipe(project / "colours.yaml", ["train.batch_size=12", *filled_in])
     assert load_recipe(result.with_name("recipe.yaml")).model_dump() == expected.model_dump()
     assert json.loads(result.read_text())["released"]
     artifacts = client.read_artifacts(flow_run_filter=FlowRunFilter(id={"any_": [run.id]}))
