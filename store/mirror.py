@@ -273,6 +273,12 @@ def stored_files(path: Path) -> dict[str, Entry]:
     return {name: entry for name, entry in files.items() if mirror and (mirror.folder / name).is_relative_to(path)}
 
 
+def was_not_uploaded(file: Path) -> bool:
+    """Whether the store has another version of a run's file, and no command here is about to replace that."""
+    entry, mirror = next(iter(stored_files(file).values()), None), Mirror.holding(file)
+    return bool(entry and mirror and not mirror.is_written_here() and entry.sha256 != file_hash(file))
+
+
 def fetched(path: Path) -> Path:
     """`path`, once all that the store has at or below it is here. Call this before a run's weights are read."""
     if is_mirrored(path) and (mirror := Mirror.holding(real := path.resolve())):

@@ -24,6 +24,7 @@ from ..reports.markdown import escape, run_markdown
 from ..reports.summary import RunSummary, summarise
 from ..store.files import write_text
 from ..store.locations import address
+from ..store.mirror import was_not_uploaded
 from ..store.records import RunResult
 from ..store.registry import Registry
 from ..store.results import result_of
@@ -83,7 +84,9 @@ def _refreshed(run: Run, registry: Registry) -> RunResult | None:
     if (stored := run.result()) is None:
         return None
     status = status_of(run, registry, stored.gate)
-    if status in (stored.status, "running", "unfinished"):
+    # A kill may have come between its rewriting and its upload.
+    is_up_to_date = status == stored.status and not was_not_uploaded(run.folder / RunResult.file_name)
+    if is_up_to_date or status in ("running", "unfinished"):
         return stored
     run.clear_up()
     try:

@@ -116,6 +116,18 @@ def test_checkpoints_that_were_pruned_just_before_a_kill_are_deleted_in_the_stor
     assert stored_checkpoints(url) == ["checkpoint-2"]
 
 
+def test_a_replaced_runs_result_is_stored_if_a_kill_came_before_its_upload(sft_recipe, s3, machine, monkeypatch):
+    settings = (*QUICK, "train.max_steps=1", "gate.tolerance=9", f"output_dir={s3.url}")
+    first, second = (sft_recipe(*settings, f"seed={seed}") for seed in (1, 2))
+    name = f"colours/{sft_flow(first).run_id}/result.json"
+    with monkeypatch.context() as patch:
+        patch.setattr("tuneyard.store.leases._was_changed", lambda *_: False)
+        assert sft_flow(second).released
+    assert json.loads(s3.read(name))["status"] == "current"
+    sft_flow(second)
+    assert json.loads(s3.read(name))["status"] == "replaced"
+
+
 @pytest.mark.parametrize("loser_is_worse", [False, True], ids=["both survive", "a worse loser is refused"])
 def test_the_loser_of_a_race_is_judged_again_against_the_winner(
     sft_recipe, s3, machine, monkeypatch, tmp_path, loser_is_worse
