@@ -36,8 +36,8 @@ def kind(event: Any, rank: int | None) -> str:
 
 def seconds_by_kind(recipe_file: Path) -> Counter[str]:
     """Of the second step, with its collation and its optimizer."""
-    recipe = load_recipe(recipe_file, ["train.max_steps=3"])
-    trainer = prepare(recipe).trainer()
+    prepared = prepare(load_recipe(recipe_file, ["train.max_steps=3"]))
+    recipe, trainer = prepared.recipe, prepared.trainer()
     second_step = schedule(wait=0, warmup=1, active=1, repeat=1)
 
     class NextStep(TrainerCallback):
