@@ -98,6 +98,14 @@ for name, work in works.WORKS.items():
     assert set(python("-c", code).split()) >= {"sft", "dpo", "mlm"}
 
 
+def test_profile_step_tells_the_kinds_of_work_apart(script, data):
+    smaller = f"script.PUBLIC_DATA = script.Path({str(data)!r})"
+    out = script("profile_step", "unshared", "train.batch_size=2", "lora.r=3", smaller=smaller)
+    assert [
+        kind for kind in ("LoRA's narrow products", "products with the weights", "attention") if kind not in out
+    ] == []
+
+
 def test_grpo_times_both_sides(script, data):
     result = last_json(script("grpo", data, "banking77", "--steps", 1, "--prompts", 1))
     assert result["speed_up"] > 0 and result["stock"]["equal_groups"] == result["tuneyard"]["equal_groups"] == 0
