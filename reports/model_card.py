@@ -116,7 +116,7 @@ def _loading_code(summary: RunSummary, adapter: bool, repo_id: str) -> str:
             f"# Trained and scored on {settings.quantization} weights. Unquantised, answers may differ a little."
         )
     options = revision + trust + "".join(f", {key}={value!r}" for key, value in _public(settings.config).items())
-    scores_text = summary.recipe.info.task == SCORES_TEXT
+    scores_text = recipe_class(summary.recipe.method).info.task == SCORES_TEXT
     options += ", num_labels=1, pad_token_id=tokenizer.pad_token_id" if scores_text else ""
     lines.append(f"base = {model_class}.from_pretrained({json.dumps(_name(base, settings.name))}{options})")
     if departs:
