@@ -72,7 +72,7 @@ def test_each_methods_run_and_each_verdict_is_reused_and_stands(case, tuneyard, 
         printed = tuneyard(*run["command"], "--json").json
         result = printed.get("result", printed)
         trials |= {trial["run_id"]: "unfinished" for trial in printed.get("trials", ())}
-        assert (result["run_id"], result["cached"], result["rescored"]) == (run["run_id"], True, False)
+        assert (result["run_id"], result["cached"], result["rescored"]) == (run["run_id"], True, has_teacher)
         for key, values in run["metrics"].items():
             assert result["metrics"][key] == (pytest.approx(values, rel=1e-3) if has_teacher and values else values)
         assert {key: result["gate"][key] for key in run["gate"]} == run["gate"]
