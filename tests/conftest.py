@@ -5,15 +5,20 @@ import os
 import tempfile
 from pathlib import Path
 
+import certifi
 import pytest
 
 from support.servers import unused_port
 
 # Before Prefect and the model libraries are imported. The port is unused until a test asks for `prefect_server`.
 _home = tempfile.TemporaryDirectory(prefix="tuneyard-tests-")
+# Each client of Prefect's would read all the root certificates, which takes longer than its request.
+_certificate = Path(_home.name, "one-root.pem")
+_certificate.write_text("".join(certifi.contents().partition("-----END CERTIFICATE-----\n")[:2]), encoding="utf-8")
 os.environ.update(
     PREFECT_HOME=_home.name,
     PREFECT_API_URL=f"http://127.0.0.1:{unused_port()}/api",
+    PREFECT_API_SSL_CERT_FILE=str(_certificate),
     WANDB_CONFIG_DIR=_home.name,
     WANDB_CACHE_DIR=_home.name,
     OMP_NUM_THREADS="1",
@@ -36,6 +41,13 @@ def pytest_collection_finish():
     """The libraries are loaded by now. Going through their objects takes each collection a second."""
     gc.freeze()
     gc.set_threshold(50_000)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup():
+    """Each job collects garbage, and would go through all that earlier tests have imported or left."""
+    gc.collect()
+    gc.freeze()
 
 
 def pytest_collection_modifyitems(items):

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 import pytest
 
-from .servers import prefect_server_at
+from .servers import lean_server_at
 
 
 @pytest.fixture(scope="session")
@@ -32,9 +32,9 @@ def sft_recipe(tmp_path, tiny_llama):
 
 @pytest.fixture(scope="session")
 def prefect_server(tmp_path_factory):
-    """A real `prefect server start` at PREFECT_API_URL."""
+    """A real Prefect server at PREFECT_API_URL."""
     url = os.environ["PREFECT_API_URL"]
-    with prefect_server_at(url, tmp_path_factory.mktemp("prefect")):
+    with lean_server_at(url, tmp_path_factory.mktemp("prefect")):
         yield url
 
 
@@ -74,6 +74,25 @@ def inline_jobs(monkeypatch, prefect_server):
 
     monkeypatch.setattr(launcher, "_launch", run_here)
     return ran
+
+
+@pytest.fixture
+def plain_flows(monkeypatch, inline_jobs):
+    """As `inline_jobs`, for a test that is not about Prefect or the charts."""
+    from support.killer import without_a_server, without_drawing, without_prefects_engine
+
+    for leave_out in (without_prefects_engine, without_a_server, without_drawing):
+        leave_out(monkeypatch.setattr)
+
+
+@pytest.fixture
+def prompt_retries():
+    """Prefect tries a task again without the wait. Each task holds this very list."""
+    from tuneyard.tasks.runtime.task import RETRY_SECONDS
+
+    waits, RETRY_SECONDS[:] = list(RETRY_SECONDS), [0] * len(RETRY_SECONDS)
+    yield
+    RETRY_SECONDS[:] = waits
 
 
 @pytest.fixture

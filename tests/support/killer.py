@@ -43,9 +43,11 @@ def without_a_server(patch):
     stand_ins = dict.fromkeys(("require_server", "has_server", "server_answers", "in_background"), lambda *_: False)
     stand_ins["starting_server"] = nullcontext
     # A module that is imported later would keep the stand-ins.
-    for name in ("flows", "cli.run", "cli.promote", "cli.rollback", "tasks.promote", "tasks.rollback"):
+    for name in ("flows", "cli.run", "cli.eval", "cli.promote", "cli.rollback", "tasks.promote", "tasks.rollback"):
         import_module(f"tuneyard.{name}")
-    for module in [module for name, module in sys.modules.items() if name.startswith("tuneyard.")]:
+    ours = [module for name, module in sys.modules.items() if name.startswith("tuneyard.")]
+    # Training has an `in_background` of its own.
+    for module in [module for module in ours if not module.__name__.startswith("tuneyard.training")]:
         for name in stand_ins.keys() & vars(module).keys():
             patch(module, name, stand_ins[name])
 
@@ -122,15 +124,15 @@ class Killer:
                 process.kill()
 
 
+def is_a_write(moment):
+    """A temporary file counts as it is renamed: a kill before it is opened leaves less to clear."""
+    return moment != "start" and not re.fullmatch(r"write .*/\.partial-[^/]*", moment)
+
+
 def at_write(number):
-    """For `Killer.run`. A temporary file counts as it is renamed: a kill before it is opened leaves less to clear."""
-    moments = count(1)
-
-    def choose(moment):
-        counts = moment != "start" and not re.fullmatch(r"write .*/\.partial-[^/]*", moment)
-        return Blow("flow") if counts and next(moments) == number else None
-
-    return choose
+    """For `Killer.run`."""
+    writes = count(1)
+    return lambda moment: Blow("flow") if is_a_write(moment) and next(writes) == number else None
 
 
 @contextmanager

@@ -12,6 +12,20 @@ import urllib.request
 from contextlib import contextmanager, suppress
 from urllib.parse import urlsplit
 
+_SERVE = """
+import gc, runpy
+gc.set_threshold(200_000)
+runpy.run_module("tuneyard.deployments.server", run_name="__main__")
+"""
+_UNUSED = ("FOREMAN", "LATE_RUNS", "REPOSSESSOR", "PAUSE_EXPIRATIONS", "CLEANUP_RECONCILER")
+_LEAN = {
+    **{f"PREFECT_SERVER_SERVICES_{service}_ENABLED": "false" for service in _UNUSED},
+    # By default, each state of each task is a transaction of its own.
+    "PREFECT_SERVER_SERVICES_TASK_RUN_RECORDER_BATCH_SIZE": "100",
+    "PREFECT_SERVER_SERVICES_TASK_RUN_RECORDER_FLUSH_INTERVAL": "1",
+    "PREFECT_SERVER_SERVICES_EVENT_PERSISTER_FLUSH_INTERVAL": "1",
+}
+
 
 def unused_port():
     with socket.socket() as probe:
@@ -19,24 +33,23 @@ def unused_port():
         return probe.getsockname()[1]
 
 
-@contextmanager
 def prefect_server_at(url, folder):
     """Yields the process of `prefect server start`, once it answers. Its log goes to `folder`."""
-    command = [
-        sys.executable,
-        "-m",
-        "prefect",
-        "server",
-        "start",
-        "--host",
-        "127.0.0.1",
-        "--port",
-        str(urlsplit(url).port),
-    ]
+    arguments = ["-m", "prefect", "server", "start", "--host", "127.0.0.1", "--port", str(urlsplit(url).port)]
+    return _server(arguments, {}, url, folder)
+
+
+def lean_server_at(url, folder):
+    """The same for the server of `tuneyard ui`, without the services that no test needs."""
+    return _server(["-P", "-c", _SERVE, "127.0.0.1", str(urlsplit(url).port)], _LEAN, url, folder)
+
+
+@contextmanager
+def _server(arguments, settings, url, folder):
     log = folder / "server.log"
     with log.open("a") as output:
-        env = os.environ | {"PREFECT_SERVER_ANALYTICS_ENABLED": "false", "DO_NOT_TRACK": "1"}
-        server = subprocess.Popen(command, stdout=output, stderr=subprocess.STDOUT, env=env)
+        env = os.environ | {"PREFECT_SERVER_ANALYTICS_ENABLED": "false", "DO_NOT_TRACK": "1"} | settings
+        server = subprocess.Popen([sys.executable, *arguments], stdout=output, stderr=subprocess.STDOUT, env=env)
     try:
         for _ in range(600):
             try:
