@@ -212,6 +212,7 @@ class Scores(StoredRecord):
     undirected: list[str] = Field(default_factory=list)  # metrics, such as a length, that have no better side
     vocabulary: str = ""  # a hash of the tokenizer: losses under different ones do not compare
     test_tokens: str | None = None  # as in the prepared data; None in the first release's files
+    truncated: int = 0  # the rows that were too long for this model, and were cut
     classes: list[str] = Field(default_factory=list)  # the answer classes that are no invented labels
     rows: list[RowScore] = Field(default_factory=list)
     warnings: list[str] = Field(default_factory=list)

@@ -120,6 +120,12 @@ def _warnings(
         yield from (f"{name}: {warning}" for warning in scores.warnings)
         if own.rows < asked:
             yield _missing_rows(entrant, part, own.rows, asked)
+        if scores.truncated:
+            fix = ", or set data.long_text=split for plain text" if recipe.splits_text else ""
+            yield (
+                f"{name} is scored on only a part of {scores.truncated:,} of these {own.rows:,} rows, which are too "
+                f"long. Raise data.max_length if the model takes more{fix}."
+            )
         if own.trained_rows:
             yield f"{name} was trained on {own.trained_rows:,} of these {own.rows:,} prompts, which flatters it."
         if entrant.run and ("group" in entrant.run.recipe().data.columns) != part.grouped_by_column:

@@ -18,6 +18,8 @@ from ..store.samples import SampleRow, read_sample
 
 # A new kind needs an `identity` and a branch in tasks/ask_model.py.
 ModelToScore = LocalModel | GGUFModel | Endpoint
+# Raise this when the same model would be scored differently on the same rows in a comparison alone.
+_SCORING = 2
 
 
 class Part(Record):
@@ -65,7 +67,7 @@ class Entrant(Record):
     def _key(self, recipe: Recipe, part: Part, with_metrics: bool) -> str:
         defaults = self.defaults.model_dump() if part.takes_defaults else None
         applied = [part.metrics, part.prepared.slices_key] if with_metrics else None
-        return value_hash(part.rows_key, part.answers, defaults, recipe.seed, applied)
+        return value_hash(_SCORING, part.rows_key, part.answers, defaults, recipe.seed, applied)
 
     def _completed(self, content: dict[str, Any]) -> dict[str, Any]:
         name = "messages" if "messages" in content else "prompt"

@@ -89,7 +89,7 @@ def score_model(
 ) -> Scores:
     """A loaded model's losses and answers, for `apply_metrics`. `before` is this result for the starting model."""
     method, state = load_method(recipe.method), PartialState()
-    encoded = _encode(recipe, processor, rows)
+    encoded, truncated = _encode(recipe, processor, rows)
     mine = encoded[state.process_index :: state.num_processes]
     budget = max(1, scoring_tokens(recipe) >> out_of_memory)
     earlier = {row.index: row for row in before.rows} if before else None
@@ -107,6 +107,7 @@ def score_model(
         lower_is_better=list(recipe.info.lower_is_better),
         undirected=list(recipe.info.undirected),
         vocabulary=value_hash(tokenizer_of(processor).get_vocab(), method.targets(processor)),
+        truncated=truncated,
         rows=results,
         warnings=method.warnings(metrics, before.metrics) if before else [],
     )
@@ -127,16 +128,19 @@ def score_task_set(recipe: Recipe, prepared: PreparedSet, model: Any, tokenizer:
     return Scores(metrics=mean_metrics(results), lower_is_better=lower, rows=results)
 
 
-def _encode(recipe: Recipe, processor: Any, rows: Sequence[SampleRow]) -> list[HeldOutRow]:
+def _encode(recipe: Recipe, processor: Any, rows: Sequence[SampleRow]) -> tuple[list[HeldOutRow], int]:
+    """The rows that this model can take, and how many of them were cut to fit."""
     encoder = encoding(recipe.method).encoder(recipe, processor)
-    encoded = []
+    encoded, truncated = [], 0
     for index, row in enumerate(rows):
         try:
-            encoded.append(HeldOutRow(index, row.content, encoder.encode(row.content).record))
+            one = encoder.encode(row.content)
         except (BadRow, UserError):
             # Only an earlier release, with another template, can fail on a prepared row. The gate pairs the rest.
             continue
-    return encoded
+        encoded.append(HeldOutRow(index, row.content, one.record))
+        truncated += bool(one.truncated)
+    return encoded, truncated
 
 
 def check_finite(rows: list[RowScore], label: str, split: str = "test") -> None:

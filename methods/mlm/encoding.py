@@ -24,6 +24,9 @@ from . import vocabulary
 from .architectures import longest_row
 from .masking import special_ids
 
+# Prepared data has a row for each window. So only a long text that is encoded as it is scored has this key.
+_LATER_WINDOWS = "later_windows"
+
 
 class MLMEncoder:
     schema = pa.schema({"ids": pa.list_(pa.int32())})
@@ -39,30 +42,31 @@ class MLMEncoder:
     def encode(self, content: dict[str, Any]) -> Encoded:
         whole = content["text"]
         if WINDOW in content:
-            before, after = frame(self.tokenizer, whole)
-            ids = window_ids(self.tokenizer, content)[: room_between(before, after, self.max_length)]
-            return self._encoded([*before, *ids, *after])
+            # A model with another vocabulary or a shorter limit may need several windows for this one.
+            return self._in_windows(whole, window_ids(self.tokenizer, content))
         text = enough_text(self.tokenizer, whole, self.max_length, self.tokenizer.truncation_side == "left")
         ids = self.tokenizer.encode(text, verbose=False)
         if len(ids) <= self.max_length:
             return self._encoded(ids)
         if self.splits:
-            return self._in_windows(whole)
+            return self._in_windows(whole, token_ids(self.tokenizer, whole))
         return replace(
             self._encoded(self.tokenizer.encode(text, truncation=True, max_length=self.max_length)),
             truncated=f"it has {token_count(len(ids), text == whole)} tokens, past the limit of {self.max_length:,}",
             lost_tokens=max(about_token_count(self.tokenizer, whole) - self.max_length, len(ids) - self.max_length),
         )
 
-    def _in_windows(self, text: str) -> Encoded:
+    def _in_windows(self, text: str, ids: list[int]) -> Encoded:
         """Each stands between the special tokens that every input of the model has, and which are never predicted."""
-        (before, after), ids = frame(self.tokenizer, text), token_ids(self.tokenizer, text)
+        before, after = frame(self.tokenizer, text)
         room = room_between(before, after, self.max_length)
         parts = [ids[start : start + room] for start in range(0, len(ids), room)]
         # Where none has a token to mask, the first stays and gives the error.
-        parts = [part for part in parts if not self.special.issuperset(part)] or parts[:1]
+        parts = [part for part in parts if not self.special.issuperset(part)] or [ids[:room]]
         windows = tuple((window_row(self.tokenizer, part), self._encoded([*before, *part, *after])) for part in parts)
-        return replace(windows[0][1], windows=windows)
+        first, *later = (window for _, window in windows)
+        record = first.record | ({_LATER_WINDOWS: [window.record["ids"] for window in later]} if later else {})
+        return replace(first, record=record, windows=windows)
 
     def _encoded(self, ids: list[int]) -> Encoded:
         maskable = sum(token not in self.special for token in ids)
@@ -77,6 +81,10 @@ class MLMEncoder:
             text=decode(self.tokenizer, record["ids"]),
             trained=[decode(self.tokenizer, list(ids)) for special, ids in runs if not special],
         )
+
+
+def windows_of(record: dict[str, Any]) -> list[list[int]]:
+    return [record["ids"], *record.get(_LATER_WINDOWS, ())]
 
 
 def build_tokenizer(

@@ -2,7 +2,8 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from typing import Any
+from itertools import chain, islice
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -12,13 +13,14 @@ from torch.nn.functional import cross_entropy
 from ...data.chat.tokens import decode
 from ...data.columns import Columns
 from ...errors import BadRow, UserError
-from ...evaluation.scoring import Scoring
+from ...evaluation.scoring import HeldOutRow, Scoring
 from ...models.memory import scoring_tokens
 from ...models.micro_batches import BatchItem, cut
 from ...models.sharing.forward import IGNORED
 from ...recipes import MLMRecipe
 from ...store.records import RowScore
 from .. import Prediction, Request
+from .encoding import windows_of
 from .forward import MaskedForward
 from .masking import MaskedRow, Masker, boundary_ids
 from .rows import text_columns, text_in
@@ -27,29 +29,51 @@ _GUESSES = 5
 _MASK_SPELLINGS = ("[MASK]", "<mask>")
 
 
+class _Guessed(NamedTuple):
+    """A window under its masks, and the model's mean loss and best guesses there."""
+
+    window: MaskedRow
+    loss: float
+    guesses: Tensor
+
+
 def score(scoring: Scoring[MLMRecipe]) -> list[RowScore]:
     tokenizer = scoring.processor
     masker = Masker(tokenizer, scoring.recipe.masking)
-    rows = [masker.for_scoring(row.record["ids"]) for row in scoring.rows]
-    tokens = Counter(token for row in scoring.all_rows for token in row.record["ids"] if masker.is_ordinary[token])
-    commonest = tokens.most_common(1)[0][0]
-    scores = []
-    for place, logits in _logits_by_row(scoring.model, tokenizer, rows, scoring.micro_batch_tokens):
-        row, held_out = rows[place], scoring.rows[place]
-        labels, guesses = torch.from_numpy(row.labels[row.predicted]).to(logits.device), logits.argmax(dim=-1)
-        values = {
-            "loss": float(cross_entropy(logits, labels)),
-            "masked_accuracy": float((guesses == labels).double().mean()),
-            "commonest_token_accuracy": float((labels == commonest).double().mean()),
-        }
-        result = RowScore(index=held_out.index, values=values, weights=dict.fromkeys(values, float(len(labels))))
-        result.prompt = _text(tokenizer, row.inputs.tolist())
-        result.reference = _text(tokenizer, held_out.record["ids"])
-        result.answer = _filled(tokenizer, row, guesses)
-        scores.append(result)
-        if len(scores) % 100 == 0 or len(scores) == len(rows):
-            scoring.progress(len(scores), len(rows))
-    return scores
+    by_row = [list(map(masker.for_scoring, windows_of(row.record))) for row in scoring.rows]
+    windows, guessed = list(chain.from_iterable(by_row)), {}
+    tokens = (token for row in scoring.all_rows for ids in windows_of(row.record) for token in ids)
+    commonest = Counter(token for token in tokens if masker.is_ordinary[token]).most_common(1)[0][0]
+    for place, logits in _logits_by_row(scoring.model, tokenizer, windows, scoring.micro_batch_tokens):
+        window = windows[place]
+        loss = cross_entropy(logits, torch.from_numpy(window.labels[window.predicted]).to(logits.device))
+        guessed[place] = _Guessed(window, float(loss), logits.argmax(dim=-1).cpu())
+        if len(guessed) % 100 == 0 or len(guessed) == len(windows):
+            scoring.progress(len(guessed), len(windows))
+    in_order = (guessed[place] for place in range(len(windows)))
+    return [
+        _row_score(tokenizer, row, list(islice(in_order, len(own))), commonest)
+        for row, own in zip(scoring.rows, by_row, strict=True)
+    ]
+
+
+def _row_score(tokenizer: Any, row: HeldOutRow, guessed: Sequence[_Guessed], commonest: int) -> RowScore:
+    windows, losses, guesses = zip(*guessed, strict=True)
+    whole = MaskedRow(np.concatenate([one.inputs for one in windows]), np.concatenate([one.labels for one in windows]))
+    labels, best = whole.labels[whole.predicted], torch.cat(guesses)
+    values = {
+        "loss": float(np.average(losses, weights=[one.predicted.sum() for one in windows])),
+        "masked_accuracy": float((best.numpy() == labels).mean()),
+        "commonest_token_accuracy": float((labels == commonest).mean()),
+    }
+    return RowScore(
+        index=row.index,
+        values=values,
+        weights=dict.fromkeys(values, float(len(labels))),
+        prompt=_text(tokenizer, whole.inputs.tolist()),
+        reference=_text(tokenizer, list(chain.from_iterable(windows_of(row.record)))),
+        answer=_filled(tokenizer, whole, best),
+    )
 
 
 @torch.no_grad()

@@ -121,6 +121,31 @@ def test_a_masked_lm_trains_and_is_scored_on_windows_that_each_have_their_own_ma
     assert len(prepared.evaluate()[1].rows) == prepared.data.summary.rows.test > 5
 
 
+def test_a_masked_lm_is_scored_on_all_of_a_document_that_was_not_prepared_for_it(docs):
+    from tuneyard.methods import encoding
+    from tuneyard.methods.loading import starting_model
+    from tuneyard.store.samples import SampleRow, read_sample
+    from tuneyard.worker.evaluate import score_model
+
+    texts = [document(50), "Hello sky", document(51)]
+    write_rows(Path("held.jsonl"), [{"text": text} for text in texts])
+    Path("mlm.yaml").write_text(
+        "method: mlm\nmodel: {name: from-scratch, config: {hidden_size: 32, num_hidden_layers: 1, vocab_size: 300}}\n"
+        "data: {train: docs, test: held.jsonl, long_text: split, max_length: 16}"
+    )
+    ours = prepare(load_recipe("mlm.yaml"))
+    tokenizer = encoding("mlm").load_processor(ours.data.processor, ours.recipe)
+    scoring = (ours.recipe, ours.start, starting_model(ours.recipe, ours.start, tokenizer), tokenizer)
+    documents = [SampleRow({"text": text}) for text in texts]
+    whole, windows = score_model(*scoring, documents), score_model(*scoring, read_sample(ours.data, 500))
+    assert len(windows.rows) > 10 and whole.metrics == pytest.approx(windows.metrics, rel=1e-5)
+    assert ([row.reference for row in whole.rows], whole.truncated) == (texts, 0)
+    ours.recipe.data.max_length = 8  # as for a model that takes less than the one that the windows were cut for
+    assert score_model(*scoring, read_sample(ours.data, 500)).rows[0].reference == windows.rows[0].reference
+    ours.recipe.data.long_text = "truncate"
+    assert score_model(*scoring, documents).truncated == 2
+
+
 def test_check_gives_the_share_of_tokens_that_truncation_loses_and_suggests_windows(sft_recipe, tuneyard, tiny_llama):
     texts, tokenizer = [document(1, 30_000), document(2), "Hello sky"], AutoTokenizer.from_pretrained(tiny_llama)
     sft_recipe(rows=[{"text": text} for text in texts])
