@@ -57,7 +57,7 @@ def command(arguments: Namespace) -> None:
             return export_and_show(*source, quantize, out, arguments.json)
         from ..worker.export import export
 
-        export(source.recipe, source.start.base, source.folder, out)
+        export(source.recipe, source.start.base, source.folder, out, prompted_as=source.run)
     if arguments.json:
         print_json({"model_dir": out})
     else:

@@ -15,10 +15,11 @@ from pathlib import Path, PurePosixPath
 import huggingface_hub as hf
 
 from ..errors import UserError
+from ..store.prompt_defaults import ExportedDefaults
 from .hub import FIRST_FILES, MORE_TEMPLATES, USUAL_FILES, causes, hub_call
 
 SMALL_FILES = ("*.json", "*.txt", "*.model", "*.tiktoken", "*.jinja", "*.py")
-NOT_THE_MODEL = ("consolidated*", "trainer_state.json")
+NOT_THE_MODEL = ("consolidated*", "trainer_state.json", ExportedDefaults.file_name)
 # In the order in which transformers and PEFT look for them.
 _WEIGHT_FILES = (
     *("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json"),

@@ -14,7 +14,7 @@ from ..store.exports import GGUFExport, GGUFFolder
 from ..store.files import folder_hash, value_hash
 from ..store.identity import data_settings
 from ..store.mirror import fetched
-from ..store.prompt_defaults import prompt_defaults
+from ..store.prompt_defaults import exported_defaults, prompt_defaults
 from ..store.records import ModelSource, PromptDefaults, Record, StartingModel
 from ..store.runs import Run, find_run, folder_at, run_holding
 from .sources import ADAPTER_CONFIG, adapter_config, resolve_source, resolve_start
@@ -39,7 +39,10 @@ class LocalModel(Record):
 
     @property
     def defaults(self) -> PromptDefaults | None:
-        return prompt_defaults(self.run) if self.run else None
+        if self.run:
+            return prompt_defaults(self.run)
+        folder = (self.start.adapter or self.start.base).path
+        return exported_defaults(folder) if folder else None
 
     def for_method(self, method: str) -> "LocalModel":
         """The same files, loaded by another method with its default settings."""

@@ -1,14 +1,19 @@
-"""The system turn and tools that a run's model expects with every prompt."""
+"""The system turn and tools that a run's model expects with every prompt, and their copy in an exported folder."""
 
 import json
 from collections.abc import Iterable, Mapping
+from pathlib import Path
 from typing import Any
 
 from .cache import prepared_files
-from .records import PromptDefaults
+from .records import PromptDefaults, StoredRecord
 from .runs import Run
 
 _FEWEST_HELD_OUT = 10
+
+
+class ExportedDefaults(StoredRecord, PromptDefaults):
+    file_name = "prompt_defaults.json"
 
 
 def prompt_defaults(run: Run) -> PromptDefaults:
@@ -16,6 +21,19 @@ def prompt_defaults(run: Run) -> PromptDefaults:
     shared, data = run.info().prompt_defaults or _of_held_out_rows(run), run.recipe().data
     system = shared.system or getattr(data.for_source(data.main_source), "system_prompt", None)
     return PromptDefaults(system=system, tools=shared.tools)
+
+
+def export_defaults(run: Run, folder: Path) -> None:
+    if (defaults := prompt_defaults(run)) != PromptDefaults():
+        ExportedDefaults(**dict(defaults)).save_in(folder)
+
+
+def exported_defaults(folder: Path) -> PromptDefaults | None:
+    """Of a folder that `tuneyard export` wrote. An older one has no record, but may still lie in its run."""
+    if stored := ExportedDefaults.stored_in(folder):
+        return PromptDefaults(system=stored.system, tools=stored.tools)
+    run = Run(folder.parent)
+    return prompt_defaults(run) if run.exists() else None
 
 
 def _of_held_out_rows(run: Run) -> PromptDefaults:

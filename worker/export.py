@@ -19,8 +19,9 @@ from ..store.checkpoints import copy_model
 from ..store.files import new_folder
 from ..store.mirror import fetched
 from ..store.portable import make_portable, tokenizer_config, update_tokenizer_config
+from ..store.prompt_defaults import export_defaults
 from ..store.records import ModelSource
-from ..store.runs import find_run
+from ..store.runs import Run, find_run
 from .jobs import Channel, ExportJob
 
 
@@ -28,8 +29,11 @@ def run(job: ExportJob, channel: Channel) -> None:
     export(job.recipe, job.base, job.model, job.out)
 
 
-def export(recipe: Recipe, base: ModelSource, folder: Path, out: Path) -> None:
-    """Write a model that needs no adapter. `folder` is a saved model or a checkpoint."""
+def export(recipe: Recipe, base: ModelSource, folder: Path, out: Path, prompted_as: Run | None = None) -> None:
+    """Write a model that needs no adapter. `folder` is a saved model or a checkpoint.
+
+    The system prompt and the tools of the run `prompted_as` are recorded beside it.
+    """
     fetched(folder)
     with new_folder(out) as written:
         if (folder / ADAPTER_CONFIG).is_file():
@@ -39,6 +43,8 @@ def export(recipe: Recipe, base: ModelSource, folder: Path, out: Path) -> None:
             add_processor_files(written, base.path)
         make_portable(written)
         _add_parser(written)
+        if prompted_as:
+            export_defaults(prompted_as, written)
 
 
 def _add_parser(folder: Path) -> None:

@@ -13,6 +13,7 @@ from ...recipes import DistillRecipe, SFTRecipe
 from ...recipes.chat import TEXT_GENERATION
 from ...recipes.distill import TEACHER
 from ...store.files import value_hash
+from ...store.prompt_defaults import prompt_defaults
 from ...store.records import ModelSource, StartingModel
 
 
@@ -40,7 +41,8 @@ def teacher_of(recipe: DistillRecipe, start: StartingModel | None = None, weight
     model = trained_model(str(source.path)) or _outside_model(recipe, source, weights)
     if model.recipe.info.task != TEXT_GENERATION or not model.has_chat_template():
         raise UserError(f"{TEACHER}: {recipe.teacher} is no text model with a chat template. Name an instruct model.")
-    return Teacher(model, settings.system_prompt, defaults.system if (defaults := model.defaults) else None)
+    # An exported folder's record is no part of its pinned hash, so it must not change what a student learns.
+    return Teacher(model, settings.system_prompt, prompt_defaults(model.run).system if model.run else None)
 
 
 def _outside_model(recipe: DistillRecipe, source: ModelSource, weights: bool) -> LocalModel:

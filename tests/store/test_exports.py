@@ -1,4 +1,6 @@
-"""Which file of a run counts as checked, for the stable path, `tuneyard export` and `tuneyard serve`."""
+"""Which file of a run counts as checked, and what an exported folder remembers of its run."""
+
+import shutil
 
 import pytest
 
@@ -52,3 +54,30 @@ def test_a_refused_file_is_not_made_again_to_be_served(tmp_path):
         _llama_cpp(Run(tmp_path), tmp_path, tmp_path / "log"),
     ):
         pass
+
+
+def test_an_exported_folder_is_asked_with_the_system_prompt_of_its_run(sft_recipe, tuneyard, tmp_path, monkeypatch):
+    from support.steps import prepare
+    from tuneyard.methods.chat import prediction
+    from tuneyard.models.sources import resolve_source
+
+    ours, asked, generate = prepare(sft_recipe("train.max_steps=1")), [], prediction.generate
+    ours.train()
+
+    def spy(model, tokenizer, prompts, *more):
+        asked.append(tokenizer.decode(prompts[0]))
+        return generate(model, tokenizer, prompts, *more)
+
+    def is_told(*arguments):
+        assert tuneyard("predict", *arguments, "Sky?", "--max-new-tokens", 1).code == 0
+        return "<|im_start|>system\nYou name colours." in asked.pop()
+
+    def pinned(folder):
+        return resolve_source("model.name", str(folder), None, ours.recipe, None, True).commit
+
+    monkeypatch.setattr(prediction, "generate", spy)
+    assert tuneyard("export", ours.run.folder, "out").code == 0
+    assert is_told("out") and not is_told("out", "--system", "")
+    # As an earlier version wrote it. A run that started from that folder must keep its id after a new export.
+    older = shutil.copytree("out", ours.run.merged_model, ignore=shutil.ignore_patterns("prompt_defaults.json"))
+    assert is_told(older) and pinned(older) == pinned(tmp_path / "out")
