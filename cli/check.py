@@ -28,7 +28,7 @@ from ..store.cache import cache_folder
 from ..store.disk import naming_a_full_disk
 from ..store.locations import local_path
 from ..store.prepared import PreparedData, PreparedSet
-from ..store.records import Progress, RowText
+from ..store.records import FEWEST_GROUPS, Progress, RowText
 from ..store.runs import ReleaseLine
 from ..worker.jobs import PrepareJob, SetsJob
 from ..worker.scorable_sets import require_scorable
@@ -100,7 +100,8 @@ def command(arguments: Namespace) -> None:
     encoder, trial = method.encoder(recipe, processor), load_method(recipe.method).try_settings(recipe, data, processor)
     samples = {title: encoder.show(record) for title, record in _sample_records(recipe, data, arguments.show)}
     changes = changes_since_current(recipe, data)
-    warnings = [*data.summary.warnings, *(warning for one in sets.values() for warning in set_warnings(one, recipe))]
+    warnings = [*data.summary.warnings, *_too_few_test_rows(recipe, data)]
+    warnings += [warning for one in sets.values() for warning in set_warnings(one, recipe)]
     warnings += [as_warning(change, recipe) for change in changes]
     warnings += [*elsewhere, *plan.warnings, *trial.warnings]
     if arguments.json:
@@ -115,6 +116,23 @@ def command(arguments: Namespace) -> None:
         print_json(data.summary.model_dump() | plan.model_dump() | trial.fields | more, indent=2)
     else:
         _print(data, sets, plan, samples, trial.facts, warnings)
+
+
+def _too_few_test_rows(recipe: Recipe, data: PreparedData) -> list[str]:
+    """The gate counts the rows of one group, such as the windows of a document, as one."""
+    rows = data.held_out(recipe.evaluate.max_rows)
+    if (distinct := len({row["group"] for row in rows})) >= FEWEST_GROUPS:
+        return []
+    if len(rows) < data.summary.rows.test:
+        fix = "Raise evaluate.max_rows"
+    else:
+        fix = "Add rows to data.test" if recipe.data.test else "Raise data.test_fraction, or add data.test"
+    grouped = " Rows of one group, such as one prompt or document, count once." if distinct < len(rows) else ""
+    return [
+        f"The gate needs {FEWEST_GROUPS} distinct test rows to compare two models, and it would have {distinct}."
+        f"{grouped} So a first model is not compared with the starting model, and a later one waits for "
+        f"`tuneyard promote`. {fix}."
+    ]
 
 
 def _sample_records(recipe: Recipe, data: PreparedData, count: int) -> Iterator[tuple[str, dict[str, Any]]]:

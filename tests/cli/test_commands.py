@@ -74,6 +74,20 @@ def test_check_counts_the_rows_and_foretells_the_run(tuneyard, sft_recipe):
     assert f"[[{rows[1]['completion']}<|im_end|>]]" in tuneyard("check", "colours.yaml").out
 
 
+def test_check_warns_when_the_gate_would_have_too_few_test_rows(tuneyard, sft_recipe, tmp_path):
+    def warning(rows, *overrides):
+        write_rows(tmp_path / "held.jsonl", rows)
+        checked = tuneyard("check", "colours.yaml", "data.test=held.jsonl", *overrides, "--json").json
+        return "".join(one for one in checked["warnings"] if one.startswith("The gate needs 10 distinct test rows"))
+
+    sft_recipe(rows=colour_rows(8))
+    ten = colour_rows(10, first=100)
+    assert warning(ten) == ""
+    assert warning(ten, "evaluate.max_rows=4").endswith("Raise evaluate.max_rows.")
+    repeated = warning([*ten[:9], ten[0] | {"completion": "No."}])
+    assert "would have 9. Rows of one group" in repeated and repeated.endswith("Add rows to data.test.")
+
+
 def test_run_then_predict_then_export(tuneyard, sft_recipe, inline_jobs, tmp_path):
     sft_recipe()
     result = tuneyard("run", "colours.yaml", "train.num_train_epochs=5", "--json", "train.learning_rate=5e-3").json
