@@ -1,7 +1,7 @@
 """Names runs and scores by all that decides them, and opens the run that a recipe stands for."""
 
 import filecmp
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -41,6 +41,9 @@ _ROW_CHOICE = {"train", "columns", "validation_fraction", "test_fraction", "max_
 _APPLIED_TO_ANSWERS = {"metrics", "slices", "sets", "judge", "validation_rows"}
 # Raise the first when the same model would be asked or parsed differently, and the second when a metric changes.
 _ANSWERS, _METRICS = 1, 2
+
+# By recipe key, the pinned hash of each further model that takes part in scoring.
+ScoringModels = Mapping[str, str]
 
 
 @dataclass(frozen=True)
@@ -146,6 +149,7 @@ def _write_info(
         inputs_key=data.inputs_key,
         prepared_name=data.folder.name,
         lineage=lineage,
+        scoring_models=pinned_models(start),
     ).save_in(run.folder)
 
 
@@ -161,6 +165,7 @@ def record_inputs(run: Run, recipe: Recipe, start: StartingModel, data: Prepared
             "inputs_key": data.inputs_key,
             "prompt_defaults": data.prompt_defaults,
             "has_feed": True,
+            "scoring_models": scoring_models_of(run),
         }
     )
     run.clear_up()
@@ -234,32 +239,71 @@ def _same_tokens(*tables: Path) -> bool:
     return old.drop_columns(["row", "order"]).equals(new.drop_columns(["row", "order", "slices"]))
 
 
-def rows_key(recipe: Recipe, rows: PreparedRows) -> str:
+def pinned_models(start: StartingModel) -> dict[str, str]:
+    return {key: source.commit for key, source in start.others.items()}
+
+
+def scoring_models_of(run: Run) -> dict[str, str]:
+    """An older run's scores are filed under the names in its recipe. It keeps those, wherever the models move."""
+    info = run.info()
+    if info.scoring_models is not None:
+        return info.scoring_models
+    with suppress(UserError):
+        return run.recipe().other_models() if info.start.others else {}
+    return pinned_models(info.start)
+
+
+def models_named_in_scoring(recipe: Recipe) -> dict[str, str]:
+    """Those of the recipe's other models whose names are among the settings of scoring."""
+    settings = recipe.scoring_identity()
+    return {
+        key: name
+        for key, name in recipe.other_models().items()
+        if key.partition(".")[2] in settings.get(key.partition(".")[0], ())
+    }
+
+
+def _scoring_settings(recipe: Recipe, models: ScoringModels) -> dict[str, Any]:
+    settings = recipe.scoring_identity()
+    for key in models.keys() & models_named_in_scoring(recipe).keys() if models else ():
+        section, _, name = key.partition(".")
+        settings[section][name] = models[key]
+    return settings
+
+
+def rows_key(recipe: Recipe, rows: PreparedRows, models: ScoringModels) -> str:
     """A hash of the test rows, or a set's, and of what a model is asked on them. No metric is part of it."""
     settings = recipe.evaluate.model_dump(exclude={*_APPLIED_TO_ANSWERS, "max_rows"}, exclude_defaults=True)
     is_set, total = isinstance(rows, PreparedSet), rows.summary.rows.test
     count = total if isinstance(rows, PreparedSet) and rows.whole else min(total, recipe.evaluate.max_rows)
-    return value_hash(_ANSWERS, recipe.method, rows.test_key, is_set, count, settings, recipe.scoring_identity())
+    return value_hash(
+        _ANSWERS, recipe.method, rows.test_key, is_set, count, settings, _scoring_settings(recipe, models)
+    )
 
 
-def metrics_key(recipe: Recipe, rows: PreparedRows, metrics: Sequence[str], classes: Sequence[Classes | None]) -> str:
+def metrics_key(
+    recipe: Recipe, rows: PreparedRows, models: ScoringModels, metrics: Sequence[str], classes: Sequence[Classes | None]
+) -> str:
     """A hash of the rows and of all that is applied to their answers, except the judge."""
     known = [one and [one.kind, one.field, sorted(one.counts)] for one in classes]
-    return value_hash(_METRICS, rows_key(recipe, rows), list(map(code_identity, metrics)), rows.slices_key, known)
+    code = list(map(code_identity, metrics))
+    return value_hash(_METRICS, rows_key(recipe, rows, models), code, rows.slices_key, known)
 
 
-def validation_key(recipe: Recipe, data: PreparedData, metrics: Sequence[str], answers: str) -> str:
+def validation_key(
+    recipe: Recipe, data: PreparedData, models: ScoringModels, metrics: Sequence[str], answers: str
+) -> str:
     """A hash of the rows that a sweep's trials are scored on, and of how. The test rows are no part of it."""
     settings = recipe.evaluate.model_dump(exclude=_APPLIED_TO_ANSWERS, exclude_defaults=True)
-    asked = [settings, recipe.scoring_identity(), list(map(code_identity, metrics)), answers]
+    asked = [settings, _scoring_settings(recipe, models), list(map(code_identity, metrics)), answers]
     return value_hash(_ANSWERS, _METRICS, recipe.method, data.training_key, asked)
 
 
-def comparable_key(recipe: Recipe, rows: PreparedRows, metrics: Sequence[str]) -> str:
+def comparable_key(recipe: Recipe, rows: PreparedRows, models: ScoringModels, metrics: Sequence[str]) -> str:
     """Equal for two runs whose values of the same metric can be compared. Slices and class names change no value."""
     own = sorted(code_identity(metric) for metric in metrics if ":" in metric)
     judge = judge_identity(recipe) if "judge" in metrics else None
-    return value_hash(_METRICS, rows_key(recipe, rows), own, judge, rows.classes and rows.classes.field)
+    return value_hash(_METRICS, rows_key(recipe, rows, models), own, judge, rows.classes and rows.classes.field)
 
 
 def first_release_scoring_key(recipe: Recipe, data: PreparedData) -> str:

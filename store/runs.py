@@ -73,6 +73,8 @@ class RunInfo(StoredRecord):
     lineage: Lineage | None = None
     has_feed: bool = False  # whether a digest of its feed was stored; the first release stored none
     prompt_defaults: PromptDefaults | None = None  # what all training rows had; the first release did not store it
+    # By recipe key, what stands for a model such as a teacher in the keys of its scores. None in older runs.
+    scoring_models: dict[str, str] | None = None
 
     @property
     def request(self) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Sequence
+from contextlib import suppress
 
 from ..data.inputs import data_files, prepared_folder
 from ..data.sets import read_set
@@ -10,10 +11,10 @@ from ..evaluation.grading import PLAIN_TEXT, classes_of_set, unscorable
 from ..evaluation.metrics import set_metrics
 from ..evaluation.scoring import Answers
 from ..methods import row_format
-from ..models.sources import resolve_start
+from ..models.sources import resolve_source, resolve_start
 from ..recipes import Recipe
 from ..recipes.base import SetSettings
-from ..store.identity import rows_key
+from ..store.identity import models_named_in_scoring, rows_key
 from ..store.prepared import SPLITS, PreparedData, PreparedSet
 from ..store.records import StartingModel
 from ..store.runs import Run
@@ -131,6 +132,16 @@ def _part(recipe: Recipe, prepared: PreparedData | PreparedSet, set_name: str | 
         metrics=list(metrics),
         classes=prepared.classes,
         answers=answers,
-        rows_key=rows_key(recipe, prepared),
+        rows_key=rows_key(recipe, prepared, _scoring_models(recipe)),
         grouped_by_column="group" in columns,
     )
+
+
+def _scoring_models(recipe: Recipe) -> dict[str, str]:
+    """A teacher's name may have come to mean other weights. One that is not found is reported if it is needed."""
+    with suppress(UserError):
+        return {
+            key: resolve_source(key, name, None, recipe, hub_token(recipe), weights=False).commit
+            for key, name in models_named_in_scoring(recipe).items()
+        }
+    return {}

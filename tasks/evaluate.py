@@ -14,7 +14,9 @@ from ..store.identity import (
     first_release_scoring_key,
     judge_identity,
     metrics_key,
+    pinned_models,
     rows_key,
+    scoring_models_of,
     starting_model_key,
 )
 from ..store.prepared import PreparedData, PreparedRows, PreparedSet
@@ -35,8 +37,8 @@ def plan_scoring(
     recipe: Recipe, run: Run, start: StartingModel, data: PreparedData, sets: dict[str, PreparedSet]
 ) -> ScoringPlan:
     registry, training = run.release_line.registry(), run.training()
-    parts = [_plan_rows(recipe, data, data, None)] if data.summary.rows.test else []
-    parts += [_plan_rows(recipe, data, rows, name) for name, rows in sets.items()]
+    parts = [_plan_rows(recipe, run, data, data, None)] if data.summary.rows.test else []
+    parts += [_plan_rows(recipe, run, data, rows, name) for name, rows in sets.items()]
     plan = ScoringPlan(
         parts=parts, starting_model_key=starting_model_key(recipe, start, data), current=registry.current
     )
@@ -55,18 +57,19 @@ def plan_scoring(
     return plan
 
 
-def _plan_rows(recipe: Recipe, data: PreparedData, rows: PreparedRows, set_name: str | None) -> RowsPlan:
+def _plan_rows(recipe: Recipe, run: Run, data: PreparedData, rows: PreparedRows, set_name: str | None) -> RowsPlan:
     metrics = recipe.evaluate.metrics if set_name is None else set_metrics(recipe, set_name)
     answers: Answers = "all" if metrics or not recipe.info.generates else "sample" if set_name is None else "none"
-    key = value_hash(metrics_key(recipe, rows, metrics, [data.classes, rows.classes]), set_name)
+    models = scoring_models_of(run)
+    key = value_hash(metrics_key(recipe, rows, models, metrics, [data.classes, rows.classes]), set_name)
     return RowsPlan(
         set_name=set_name,
         metrics=metrics,
         answers=answers,
-        rows_key=rows_key(recipe, rows),
+        rows_key=rows_key(recipe, rows, models),
         metrics_key=key,
         judge_key=value_hash(key, judge_identity(recipe)) if JUDGE in metrics else None,
-        comparable_key=comparable_key(recipe, rows, metrics),
+        comparable_key=comparable_key(recipe, rows, pinned_models(run.info().start), metrics),
     )
 
 

@@ -13,7 +13,7 @@ from ..models.references import LocalModel
 from ..recipes import Recipe
 from ..recipes.user_code import import_object
 from ..store.files import value_hash
-from ..store.identity import starting_model_key, validation_key
+from ..store.identity import scoring_models_of, starting_model_key, validation_key
 from ..store.prepared import PreparedData, PreparedRows, PreparedSet
 from ..store.records import ModelSource, Progress, PromptDefaults, Record, Scores, StartingModel, StoredRecord, Training
 from ..store.replies import ReplyCache
@@ -79,7 +79,7 @@ class ValidateJob(RunJob):
 
     @property
     def starting_key(self) -> str:
-        rows = validation_key(self.recipe, self.data, [], "none")
+        rows = validation_key(self.recipe, self.data, scoring_models_of(self.run), [], "none")
         return value_hash(rows, starting_model_key(self.recipe, self.start, self.data))
 
     @property
@@ -91,7 +91,7 @@ class ValidateJob(RunJob):
 
     def _rows_key(self) -> str:
         asked = answer_metrics_for(self.recipe, self.metric), answers_for(self.recipe, self.metric)
-        return validation_key(self.recipe, self.data, *asked)
+        return validation_key(self.recipe, self.data, scoring_models_of(self.run), *asked)
 
 
 class ScoringJob(RunJob):

@@ -86,7 +86,7 @@ def test_a_name_is_resolved_once_and_the_weights_count_wherever_they_lie(release
     def keys(reference):
         grpo = prepare(sft_recipe(*GRPO.split(), f"grpo.rewards={reference}", rows=colour_rows(8)))
         sft = pinned(sft_recipe(f"evaluate.metrics={reference}", "gate.metric=quality", rows=colour_rows(8)))
-        return grpo.run.id, metrics_key(sft, grpo.data, sft.evaluate.metrics, []), str(gate_identity(sft))
+        return grpo.run.id, metrics_key(sft, grpo.data, {}, sft.evaluate.metrics, []), str(gate_identity(sft))
 
     first = release()
     old, started = keys(NAMED), pinned(sft_recipe(f"evaluate.metrics={NAMED}"))
