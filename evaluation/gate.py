@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Collection
 
 from ..recipes.base import GateSettings
-from ..store.records import FEWEST_GROUPS, Check, Scores, Verdict
+from ..store.records import FEWEST_GROUPS, MATCHED_PAIR, Check, Scores, Verdict
 from .margins import Margin
 from .rivals import ALL_ROWS, STARTING_MODEL, title_of
 from .statistics import compared_as, has_value, pair, same_units
@@ -56,7 +56,7 @@ def floor_check(metric: str, floor: float, scores: Scores, key: str, where: str 
     else:
         passed = value <= floor if lower else value >= floor
         reason = f"Its {metric}{where} is {value:.4g}, and {key} asks for at {'most' if lower else 'least'} {floor:g}."
-        if 0 < rows < len(scores.rows):
+        if 0 < rows < len(scores.rows) and scores.unit(metric) != MATCHED_PAIR:
             reason += f" Only {rows:,} of the {len(scores.rows):,} rows have a value."
     return Check(kind="floor", subject=ALL_ROWS, metric=metric, rows=rows, value=value, passed=passed, reason=reason)
 
@@ -100,6 +100,13 @@ def _compare(
     paired = pair(metric, candidate, baseline, left_out)
     rows = len(paired.rows)
     if len(paired.groups) < FEWEST_GROUPS:
+        if candidate.unit(metric) == MATCHED_PAIR:
+            return not_judged(
+                f"A comparison takes {FEWEST_GROUPS} distinct matched pairs, not {len(paired.groups)}. That needs "
+                f"{FEWEST_GROUPS} test rows with a thumbs up and {FEWEST_GROUPS} with a thumbs down: raise "
+                "data.test_fraction, or add data.test.",
+                rows,
+            )
         if cause := _why_unscored(metric, candidate, baseline):
             return not_judged(cause, rows)
         too_few = f"A comparison takes {FEWEST_GROUPS} distinct test rows, not {len(paired.groups)}"
@@ -107,7 +114,7 @@ def _compare(
 
     (value, baseline_value), (low, high) = paired.values, paired.interval(settings.confidence)
     finding = "measurably worse than" if high < 0 else "better than" if low > 0 else "not measurably different from"
-    reason = f"Its {metric} is {finding} that of {against}: {value:.4g} against {baseline_value:.4g} on {rows:,} rows."
+    reason = f"Its {metric} is {finding} that of {against}: {value:.4g} against {baseline_value:.4g} on {paired.size}."
     passes = high >= -(settings.tolerance or (negligible.on(paired) + _ROUNDING if negligible else 0))
     if settings.min_gain is not None and not (low > 0 and paired.gain >= settings.min_gain):
         passes, reason = False, f"{reason} gate.min_gain asks for a measurable gain of {settings.min_gain:g}."
@@ -132,11 +139,6 @@ def _why_unscored(metric: str, candidate: Scores, baseline: Scores) -> str | Non
         answered = any(row.answer is not None for row in scores.rows)
         if rows and (not scored or (answered and scored < FEWEST_GROUPS <= rows)):
             whose = "" if scores is candidate else " of the model it is compared with"
-            if metric == "preference_accuracy":  # every pair has it, so these are rated answers
-                return (
-                    f"A comparison takes {FEWEST_GROUPS} test rows with a thumbs up and {FEWEST_GROUPS} with a thumbs "
-                    f"down, and the rarer kind has {scored}: raise data.test_fraction, or add data.test."
-                )
             if not answered:
                 return f"No answer was generated, so there is no {metric}{whose}. Set gate.metric: loss."
             if metric in WHOLE_METRICS:

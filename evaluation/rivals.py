@@ -32,7 +32,8 @@ class Rival:
             return f"Its tokenizer differs from that of {self.title}, so their {metric} cannot be compared."
         groups = len(pair(metric, candidate, self.scores, self.left_out).groups)
         if groups < FEWEST_GROUPS:
-            return f"A comparison with {self.title} takes {FEWEST_GROUPS} distinct rows with {metric}, not {groups}."
+            needed = f"{FEWEST_GROUPS} distinct {candidate.unit(metric)}s with {metric}"
+            return f"A comparison with {self.title} takes {needed}, not {groups}."
         return None
 
     def check(self, kind: Any, subject: str, paired: Paired, confidence: float, passed: bool, where: str = "") -> Check:
@@ -46,7 +47,7 @@ class Rival:
             finding = "not worse, beyond chance and its margin, than"
         reason = (
             f"Its {found.metric}{where} is {finding} that of {self.title}: "
-            f"{found.value:.4g} against {found.baseline_value:.4g} on {found.rows:,} rows."
+            f"{found.value:.4g} against {found.baseline_value:.4g} on {paired.size}."
         )
         return Check(kind=kind, subject=subject, baseline=self.name, passed=passed, reason=reason, **found.model_dump())
 

@@ -132,7 +132,7 @@ def _unproven(one: _Slice, settings: GateSettings) -> Check:
     check = one.rival.check("slice", f"{one.column}: {one.value}", one.claim.paired, settings.confidence, True)
     check.reason = (
         f'On {one.column} "{one.value}" its {check.metric} fell from {check.baseline_value:.2g} to {check.value:.2g}, '
-        f"but {check.rows:,} rows are too few to rule out chance."
+        f"but {one.claim.paired.size} are too few to rule out chance."
     )
     return check
 

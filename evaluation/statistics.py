@@ -84,6 +84,11 @@ class Paired:
         return np.add.reduceat(parts, np.cumsum([0, *sizes[:-1]]))
 
     @property
+    def size(self) -> str:
+        """For a sentence, as in "120 rows"."""
+        return f"{len(self.rows):,} {self.rows[0][0].unit(self.metric)}s"
+
+    @property
     def is_whole(self) -> bool:
         return self.metric in WHOLE_METRICS
 

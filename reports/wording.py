@@ -145,14 +145,18 @@ def nothing_changed(current: str | None) -> str:
     return "Nothing changed. " + (f"The current release is {current}." if current else "There is no release yet.")
 
 
-def gate_facts(gate: Verdict) -> dict[str, str]:
+def _compared(found: Verdict | Check, scores: Scores | None) -> str:
+    return count(found.rows, scores.unit(found.metric) if scores else "row")
+
+
+def gate_facts(gate: Verdict, scores: Scores | None) -> dict[str, str]:
     """What the gate compared; empty when it compared nothing."""
     if gate.value is None or gate.baseline_value is None:
         return {}
     row = metric_row(gate.metric, gate.baseline_value, gate.value)
     share = _is_share(gate.metric, gate.baseline_value, gate.value)
     facts = {
-        "Gate metric": f"{gate.metric}, on {count(gate.rows, 'row')}",
+        "Gate metric": f"{gate.metric}, on {_compared(gate, scores)}",
         "Baseline": f"{row.before} ({gate.baseline})",
         "This model": row.after,
     }
@@ -170,11 +174,11 @@ def check_title(check: Check) -> str:
     return f"{check.kind.capitalize()} · {check.subject}"
 
 
-def check_figures(check: Check) -> str:
+def check_figures(check: Check, scores: Scores | None) -> str:
     """What the check compared, such as "exact_match 90.0% → 10.0% on 10 rows, gain -80.0 pts"."""
     metric, values = check.metric or "", (check.baseline_value, check.value)
     shown = " → ".join(value(metric, one, *values) for one in values if one is not None)
-    parts = [f"{metric} {shown} on {count(check.rows, 'row')}" if shown else count(check.rows, "row")]
+    parts = [f"{metric} {shown} on {_compared(check, scores)}" if shown else count(check.rows, "row")]
     if check.baseline:
         parts.append(f"against {check.baseline}")
     if check.gain is not None:

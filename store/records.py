@@ -159,6 +159,8 @@ class Training(StoredRecord):
 CLASS = "class"  # the name of the slices that are found by themselves
 SOURCE = "source"  # the name of the slices that the entries of `data.train` make
 FEWEST_GROUPS = 10  # the distinct rows that a bootstrap interval takes
+MATCHED_PAIR = "matched pair"
+_PAIR_METRICS = ("preference_accuracy", "reward_accuracy", "reward_margin")
 
 
 class Classes(Record):
@@ -203,6 +205,11 @@ class RowScore(Record):
     earlier_turns: list[dict[str, Any]] | None = None
     full_prompt: FullPrompt | None = None  # only where a judge grades the answer
 
+    def unit(self, metric: str | None) -> str:
+        """What one value of the metric stands for. A rated answer has one side of a pair, and is matched with others."""
+        is_rated = ("chosen_log_probability" in self.values) != ("rejected_log_probability" in self.values)
+        return MATCHED_PAIR if is_rated and metric in _PAIR_METRICS else "row"
+
 
 class Scores(StoredRecord):
     """One model's results on the test sample."""
@@ -216,6 +223,9 @@ class Scores(StoredRecord):
     classes: list[str] = Field(default_factory=list)  # the answer classes that are no invented labels
     rows: list[RowScore] = Field(default_factory=list)
     warnings: list[str] = Field(default_factory=list)
+
+    def unit(self, metric: str | None) -> str:
+        return self.rows[0].unit(metric) if self.rows else "row"
 
 
 class Check(Record):
