@@ -70,6 +70,7 @@ class Method:
     score: Callable[["Scoring[Any]"], list["RowScore"]]
     predict: Callable[[Any, Any, Any, Request], list[Prediction]]  # (recipe, model, processor, request)
     shares_prefixes: bool = False
+    reference_pass_per_epoch: bool = False  # whether the pass before the first step grows with the epochs
     packs_rows: Callable[[Any], bool] = lambda model: False  # whether the trainer runs this model without padding
     # (recipe, starting model, processor) -> other models that training holds, without their weights
     frozen_models: Callable[[Any, "StartingModel", Any], list["FrozenModel"]] = lambda recipe, start, processor: []

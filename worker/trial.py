@@ -43,18 +43,20 @@ def predict_seconds(
     recipe: Recipe, start: StartingModel, data: PreparedData, plan: Forecast, channel: Channel
 ) -> float:
     """What the run's `train_seconds` would be on one device of this machine. Nothing of the trial is kept."""
-    typical = mean(plan.step_tokens)
+    method, typical = load_method(recipe.method), mean(plan.step_tokens)
     affordable = max(_FEWEST_STEPS, int(_TOKENS_BY_PARAMETERS / plan.total_parameters / typical))
     steps, watch = min(plan.steps, len(plan.step_tokens), _MOST_STEPS, affordable), _Stopwatch()
     with tempfile.TemporaryDirectory(prefix="tuneyard-trial-") as scratch:
         trial = with_overrides(recipe, [f"output_dir={scratch}", f"train.max_steps={steps}"])
         setup = training_setup(TrainJob(recipe=trial, start=start, data=data, run=Run(Path(scratch))), channel)
-        trainer = load_method(recipe.method).trainer(replace(setup, validation_rows=[]))
+        trainer = method.trainer(replace(setup, validation_rows=[]))
         trainer.add_callback(watch)
         trainer.train()
     timed = slice(1 if steps > 1 else 0, steps)
     per_token = sum(watch.seconds[timed]) / sum(plan.step_tokens[timed])
     # What the trainer spent before its first step, as on DPO's reference, it spends once on each row.
+    # KTO's reference scores other pairs in each epoch.
     rows, size = data.summary.rows, recipe.train.batch_size
-    first_epoch = min(plan.steps, rows.train / size) + min(rows.validation, VALIDATION_ROWS) / size
-    return typical * (plan.steps * per_token + first_epoch * trainer.cost.train_seconds / sum(plan.step_tokens[:steps]))
+    scored = plan.steps if method.reference_pass_per_epoch else min(plan.steps, rows.train / size)
+    scored += min(rows.validation, VALIDATION_ROWS) / size
+    return typical * (plan.steps * per_token + scored * trainer.cost.train_seconds / sum(plan.step_tokens[:steps]))

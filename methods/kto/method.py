@@ -35,6 +35,7 @@ METHOD = Method(
     score=score,
     predict=predict_text,
     shares_prefixes=True,
+    reference_pass_per_epoch=True,
     warnings=lambda after, before: warn_of_unlikely_chosen_answers(after, before, "kto"),
     try_settings=count_votes,
 )
