@@ -4,13 +4,14 @@ from typing import Literal
 
 from pydantic import Field
 
-from .base import EvaluateSettings, GateSettings, Recipe
+from .base import EvaluateSettings, Recipe
 from .chat import ChatDataSettings
-from .dpo import DPORecipe
+from .dpo import DPOGateSettings, DPORecipe
 from .fields import NamesOrCode
 from .methods import CardTask, MethodInfo, register
 
 SCORES_TEXT = CardTask("text-classification", "AutoModelForSequenceClassification")
+RewardGateSettings = DPOGateSettings  # a released name
 
 
 class RewardEvaluateSettings(EvaluateSettings):
@@ -18,12 +19,6 @@ class RewardEvaluateSettings(EvaluateSettings):
         default_factory=list,
         description="Your own metrics, as module:function. Each gets the answer that the model prefers, and the "
         "chosen one as its reference.",
-    )
-
-
-class RewardGateSettings(GateSettings):
-    metric: str = Field(
-        "preference_accuracy", description="The metric that the gate compares. A significantly worse model is refused."
     )
 
 
@@ -44,6 +39,4 @@ class RewardRecipe(Recipe):
     evaluate: RewardEvaluateSettings = Field(
         default_factory=RewardEvaluateSettings, description="How models are scored."
     )
-    gate: RewardGateSettings = Field(
-        default_factory=RewardGateSettings, description="What a model must pass to be released."
-    )
+    gate: DPOGateSettings = Field(default_factory=DPOGateSettings, description="What a model must pass to be released.")
