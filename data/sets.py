@@ -31,9 +31,9 @@ from .files.snapshots import snapshot
 from .files.sources import DataFile
 from .harness_tasks import write_task
 from .inputs import files_at, linked_hashes, prepared_name
-from .preparation import linked_files, open_listing, write_splits
 from .row_log import RowLog
 from .rows import Encoded, Encoder, RowFormat
+from .split_tables import linked_files, open_listing, write_splits
 from .splits import TEST
 from .staging import stage_rows
 

@@ -5,7 +5,7 @@ import pytest
 
 from support.steps import prepare
 from support.tiny import colour_rows, write_rows
-from tuneyard.data import preparation, staging
+from tuneyard.data import split_tables, staging
 from tuneyard.errors import UserError
 from tuneyard.store.registry import Registry, Release
 
@@ -96,7 +96,7 @@ def test_prepared_data_is_named_by_content_and_made_again_when_a_file_of_it_is_l
 def test_several_cores_prepare_the_same_rows_as_one(sft_recipe, monkeypatch):
     alone = prepare(sft_recipe("output_dir=" + sft_recipe().output_dir + "-alone")).data
     for name, value in {"_ROWS_WORTH_FORKING": 0, "usable_cores": lambda: 2}.items():
-        monkeypatch.setattr(preparation, name, value)
+        monkeypatch.setattr(split_tables, name, value)
     monkeypatch.setattr(staging, "_CHUNK_ROWS", 7)
     together = prepare(sft_recipe()).data
     assert together.split("train").to_list() == alone.split("train").to_list()
