@@ -265,7 +265,7 @@ def models_named_in_scoring(recipe: Recipe) -> dict[str, str]:
 
 def _scoring_settings(recipe: Recipe, models: ScoringModels) -> dict[str, Any]:
     settings = recipe.scoring_identity()
-    for key in models.keys() & models_named_in_scoring(recipe).keys() if models else ():
+    for key in (key for key in models if key in models_named_in_scoring(recipe)):
         section, _, name = key.partition(".")
         settings[section][name] = models[key]
     return settings

@@ -206,7 +206,7 @@ class RowScore(Record):
     full_prompt: FullPrompt | None = None  # only where a judge grades the answer
 
     def unit(self, metric: str | None) -> str:
-        """What one value of the metric stands for. A rated answer has one side of a pair, and is matched with others."""
+        """What one value of the metric stands for. A rated answer is half a pair, so it is matched with others."""
         is_rated = ("chosen_log_probability" in self.values) != ("rejected_log_probability" in self.values)
         return MATCHED_PAIR if is_rated and metric in _PAIR_METRICS else "row"
 
