@@ -1,8 +1,8 @@
-import pytest
-import yaml
+from functools import partial
 
-from support.tiny import colour_rows, write_rows
-from tuneyard.recipes import load_recipe
+import pytest
+
+from support.tiny import colour_rows
 
 
 @pytest.fixture
@@ -20,20 +20,6 @@ def votes():
 
 
 @pytest.fixture
-def kto_recipe(tmp_path, tiny_llama, votes):
-    """kto_recipe(*overrides, rows=...) trains the tiny model on every row. It is saved as tmp_path/votes.yaml."""
-
-    def make(*overrides, rows=None):
-        write_rows(tmp_path / "votes.jsonl", votes(12) if rows is None else rows)
-        values = {
-            "method": "kto",
-            "output_dir": "runs",
-            "model": {"name": str(tiny_llama)},
-            "data": {"train": "votes.jsonl", "validation_fraction": 0, "test_fraction": 0},
-            "train": {"batch_size": 4, "learning_rate": 0.003},
-            "evaluate": {"max_new_tokens": 4},
-        }
-        (tmp_path / "votes.yaml").write_text(yaml.safe_dump(values))
-        return load_recipe(tmp_path / "votes.yaml", overrides)
-
-    return make
+def kto_recipe(preference_recipe, votes):
+    """kto_recipe(*overrides, rows=...), saved as tmp_path/votes.yaml."""
+    return partial(preference_recipe, "kto", "votes", rows=votes(12))
