@@ -14,7 +14,7 @@ def guess_columns(wanted: Mapping[str, str], rows: Sequence[dict[str, Any]]) -> 
     The result is empty if the rows have too few columns.
     """
     names = [name for name in dict.fromkeys(name for row in rows for name in row) if name]
-    words = {name: _words(name) for name in names}
+    words = {name: header_words(name) for name in names}
     free = [name for name in names if not words[name] & _BOOKKEEPING]
     free.sort(key=lambda name: all(_NUMBER_OR_DATE.fullmatch(str(row.get(name, ""))) for row in rows))
     guess = {}
@@ -27,6 +27,6 @@ def guess_columns(wanted: Mapping[str, str], rows: Sequence[dict[str, Any]]) -> 
     return {ours: guess[ours] for ours in wanted} if len(guess) == len(wanted) else {}
 
 
-def _words(name: str) -> set[str]:
+def header_words(name: str) -> set[str]:
     words = [word.lower() for word in re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", name)]
     return {*words, *(re.sub("ies$", "y", word).removesuffix("s") for word in words)}

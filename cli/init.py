@@ -17,12 +17,14 @@ from ..data.files.readers import read_rows
 from ..data.files.sources import find_files
 from ..data.rows import Row, parse_rows
 from ..errors import OtherMethodRow, UserError
+from ..recipes import KTORecipe
 from ..recipes.methods import recipe_class
 from ..store.cache import cache_folder
 from ..store.files import write_text
 from .column_guess import guess_columns
 from .rows import recipe_for_file
 from .terminal import log_plainly
+from .vote_guess import ROWS_LOOKED_AT, guess_rated_columns
 
 
 def command(arguments: Namespace) -> None:
@@ -32,7 +34,9 @@ def command(arguments: Namespace) -> None:
     out = Path(arguments.out or f"{method}.yaml")
     if arguments.out != "-" and out.exists():
         raise UserError(f"{out} exists. Remove it, or name another file with --out.")
-    data, columns = _look_at(method, arguments.data, out.parent, documents) if arguments.data else ("train.jsonl", {})
+    data, columns, notes = "train.jsonl", dict[str, str](), list[str]()
+    if arguments.data:
+        data, columns, notes = _look_at(method, arguments.data, out.parent, documents)
     starter = (resources.files(methods.method_package(method)) / "starter.yaml.jinja").read_text(encoding="utf-8")
     text = Template(starter, keep_trailing_newline=True, trim_blocks=True).render(
         data=_as_yaml(data), columns=columns and _as_yaml(columns), documents=documents
@@ -44,6 +48,8 @@ def command(arguments: Namespace) -> None:
     print(out)
     if columns:
         print(f"Guessed data.columns: {_as_yaml(columns)}. Change it if that is wrong.", file=sys.stderr)
+    for note in notes:
+        print(note, file=sys.stderr)
     first = "" if arguments.data else "Set data.train in it. "
     print(f"{first}Next: tuneyard check {shlex.quote(str(out))}", file=sys.stderr)
 
@@ -54,20 +60,25 @@ def _holds_documents(path: Path) -> bool:
     return are_documents([Path(path.name)])
 
 
-def _look_at(method: str, location: str, folder: Path, documents: bool) -> tuple[str, dict[str, str]]:
-    """The location as the recipe in `folder` names it, and a guess at `data.columns` if the rows need one."""
+def _look_at(method: str, location: str, folder: Path, documents: bool) -> tuple[str, dict[str, str], list[str]]:
+    """The location as the recipe in `folder` names it, a guess at `data.columns` if the rows need one, and notes."""
     recipe, row_format = recipe_for_file(method, location, []), methods.row_format(method)
     absolute = recipe.data.sources[0].path
     files = find_files([absolute], "train", cache_folder(recipe), documents=documents)
     if Path(absolute).is_absolute() and not Path(location).is_absolute():
         location = os.path.relpath(absolute, folder.absolute())
     rows = [row for _, row in islice(parse_rows(files, row_format, recipe.data), 20)]
-    if any(isinstance(row, Row) and not row.guessed for row in rows):
-        return location, {}
-    if other := next((row for row in rows if isinstance(row, OtherMethodRow)), None):
+    is_read = any(isinstance(row, Row) and not row.guessed for row in rows)
+    if not is_read and (other := next((row for row in rows if isinstance(row, OtherMethodRow)), None)):
         raise UserError(f"{location} holds rows for another method. Use `tuneyard init {other.method}`.")
+    if isinstance(recipe, KTORecipe):
+        log = (row.fields for file in files for row in read_rows(file, row_format.known_columns({})))
+        columns, votes = guess_rated_columns(recipe, list(islice(log, ROWS_LOOKED_AT)))
+        return location, columns, [votes]
+    if is_read:
+        return location, {}, []
     fields = [row.fields for row in islice(read_rows(files[0]), 20)]
-    return location, guess_columns(recipe.info.column_hints, fields)
+    return location, guess_columns(recipe.info.column_hints, fields), []
 
 
 def _as_yaml(value: object) -> str:
