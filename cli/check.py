@@ -28,9 +28,9 @@ from ..store.cache import cache_folder
 from ..store.disk import naming_a_full_disk
 from ..store.locations import local_path
 from ..store.prepared import PreparedData, PreparedSet
-from ..store.records import FEWEST_GROUPS, Progress, RowText
+from ..store.records import FEWEST_GROUPS, RowText
 from ..store.runs import ReleaseLine
-from ..worker.jobs import PrepareJob, SetsJob
+from ..worker.jobs import PrepareJob, SetsJob, SilentChannel
 from ..worker.scorable_sets import require_scorable
 from .terminal import log_plainly, print_json, printable, quiet_libraries
 
@@ -39,14 +39,6 @@ if TYPE_CHECKING:
     from ..worker.forecast import Forecast
 
 _SHOWN_CHARACTERS = 600
-
-
-class _Silence:
-    def progress(self, progress: Progress) -> None:
-        pass
-
-    def stop_requested(self) -> bool:
-        return False
 
 
 def command(arguments: Namespace) -> None:
@@ -83,7 +75,7 @@ def command(arguments: Namespace) -> None:
         naming_a_full_disk(local_path(recipe.output_dir)),
         steady_inputs(recipe, start, files, row_format(recipe.method)) as (copies, key),
     ):
-        data = prepare.run(PrepareJob(recipe=recipe, start=start, files=copies, inputs_key=key), _Silence())
+        data = prepare.run(PrepareJob(recipe=recipe, start=start, files=copies, inputs_key=key), SilentChannel())
         sets = _sets(recipe, data)
     from ..worker.forecast import forecast
 
@@ -94,7 +86,7 @@ def command(arguments: Namespace) -> None:
         if plan.shortage:
             raise UserError(plan.shortage)
         start = resolve_start(recipe)
-        plan.train_seconds = round(predict_seconds(recipe, start, data, plan, _Silence()), 1)
+        plan.train_seconds = round(predict_seconds(recipe, start, data, plan, SilentChannel()), 1)
     method = encoding(recipe.method)
     processor = method.load_processor(data.processor, recipe)
     encoder, trial = method.encoder(recipe, processor), load_method(recipe.method).try_settings(recipe, data, processor)
@@ -171,7 +163,7 @@ def _sets(recipe: Recipe, data: PreparedData) -> dict[str, PreparedSet]:
     sources = [SetSource.of(recipe, name, row_format(recipe.method)) for name in recipe.evaluate.sets]
     with snapshot({source.name: source.files(None) for source in sources}, cache_folder(recipe)) as files:
         keys = {source.name: source.key(files[source.name], data.processor) for source in sources}
-        prepared = sets.run(SetsJob(recipe=recipe, processor=data.processor, files=files, keys=keys), _Silence())
+        prepared = sets.run(SetsJob(recipe=recipe, processor=data.processor, files=files, keys=keys), SilentChannel())
     for one in prepared.values():
         require_scorable(one, data, recipe)
     return {name: beside_training(one, data) for name, one in prepared.items()}

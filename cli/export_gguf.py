@@ -21,24 +21,16 @@ from ..store.locations import address
 from ..store.mirror import fetched
 from ..store.prepared import PreparedData
 from ..store.prompt_defaults import prompt_defaults
-from ..store.records import Progress, StartingModel
+from ..store.records import StartingModel
 from ..store.runs import Run
 from ..worker.__main__ import run_job
-from ..worker.jobs import PrepareJob
+from ..worker.jobs import PrepareJob, SilentChannel
 from .summary import rich_table
 from .terminal import log_plainly, print_json
 
 logger = logging.getLogger(__name__)
 
 _FLAG = "--format gguf"
-
-
-class _Silence:
-    def progress(self, progress: Progress) -> None:
-        pass
-
-    def stop_requested(self) -> bool:
-        return False
 
 
 def export_and_show(
@@ -71,7 +63,7 @@ def _convert(
     check_architecture(start.base, _FLAG)
     with tempfile.NamedTemporaryFile(prefix="tuneyard-export-", suffix=".log", delete=False) as file:
         log = Path(file.name)
-    conversion = Conversion(recipe, start, model, quantize, log, lambda job: run_job(job, _Silence()))
+    conversion = Conversion(recipe, start, model, quantize, log, lambda job: run_job(job, SilentChannel()))
     messages = []
     try:
         export = export_gguf(_with_test_rows(conversion, run) if run else conversion, out)
@@ -109,7 +101,7 @@ def _prepared_again(recipe: Recipe, run: Run) -> PreparedData | None:
     try:
         start = fetched_here(run.info().start)
         with steady_inputs(recipe, start, data_files(recipe), row_format(recipe.method)) as (files, key):
-            return prepare.run(PrepareJob(recipe=recipe, start=start, files=files, inputs_key=key), _Silence())
+            return prepare.run(PrepareJob(recipe=recipe, start=start, files=files, inputs_key=key), SilentChannel())
     except UserError as error:
         logger.warning("The test rows cannot be read: %s", error)
         return None

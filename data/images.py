@@ -20,6 +20,7 @@ from ..errors import BadRow
 MAX_DECODED_PIXELS = 120_000_000
 # Pillow would hand some other formats, such as EPS, to an outside program.
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM")
+_THUMBNAIL_SIDE = 128
 _DATA = "data:"
 
 
@@ -70,10 +71,10 @@ def load_image(location: str) -> Image.Image:
         return image.convert("RGB")
 
 
-def thumbnail_uri(image: Image.Image, side: int = 128) -> str:
+def thumbnail_uri(image: Image.Image) -> str:
     """A PNG data URI of a few kilobytes."""
     small, file = image.copy(), BytesIO()
-    small.thumbnail((side, side))
+    small.thumbnail((_THUMBNAIL_SIDE, _THUMBNAIL_SIDE))
     small.quantize(128).save(file, "PNG", icc_profile=None)
     return _data_uri(file.getvalue(), "image/png")
 

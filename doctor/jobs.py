@@ -37,9 +37,9 @@ def scratch_recipe(folder: Path, values: dict[str, Any], *overrides: str) -> Rec
     return build_recipe(recipe_class(values["method"]), values, overrides)
 
 
-def training_job(recipe: Recipe, fresh: bool = False) -> TrainJob:
+def training_job(recipe: Recipe) -> TrainJob:
     files, start = data_files(recipe), resolve_start(recipe)
     recipe = fill_defaults(recipe, start)
     key = inputs_key(recipe, start, files, row_format(recipe.method))
     data = prepare.run(PrepareJob(recipe=recipe, start=start, files=files, inputs_key=key), LocalChannel())
-    return TrainJob(recipe=recipe, start=start, data=data, run=open_run(recipe, start, data, fresh))
+    return TrainJob(recipe=recipe, start=start, data=data, run=open_run(recipe, start, data))

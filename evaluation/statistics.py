@@ -31,11 +31,9 @@ class Comparison(Record):
     interval: tuple[float, float] | None  # of the gain; None with fewer than FEWEST_GROUPS distinct rows
 
 
-def compare(
-    metric: str, candidate: Scores, baseline: Scores, confidence: float = 0.95, left_out: Collection[str] = ()
-) -> Comparison | None:
+def compare(metric: str, candidate: Scores, baseline: Scores, confidence: float = 0.95) -> Comparison | None:
     """None where they share no row with that metric, or count it by different tokens. Perplexity compares as loss."""
-    paired = pair(metric, candidate, baseline, left_out)
+    paired = pair(metric, candidate, baseline)
     return paired.comparison(confidence) if paired.rows and same_units(metric, candidate, baseline) else None
 
 

@@ -86,7 +86,7 @@ def train_and_release(
 
 
 def train_and_score(recipe: Recipe, run: Run, start: StartingModel, data: PreparedData) -> Scored:
-    sets = prepare_sets(recipe, start, data)
+    sets = prepare_sets(recipe, data)
     plan = plan_scoring(recipe, run, start, data, sets)
     trained = train(recipe, run, start, data, plan, sets)
     return Scored(trained, sets, plan, evaluate(recipe, run, start, data, plan, sets))

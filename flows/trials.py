@@ -80,7 +80,7 @@ class TrialMaker:
         if self._made:
             self._require_comparable(choice, recipe, data)
         else:
-            self._require_scorable(recipe, start, data)
+            self._require_scorable(recipe, data)
         self._made.append((choice, recipe, start, data))
         return True
 
@@ -112,7 +112,7 @@ class TrialMaker:
     def _files_key(recipe: Recipe) -> str:
         return value_hash(recipe.data.model_dump(include={"train", "long_text"}))
 
-    def _require_scorable(self, recipe: Recipe, start: StartingModel, data: PreparedData) -> None:
+    def _require_scorable(self, recipe: Recipe, data: PreparedData) -> None:
         rows = validation_sample(data, recipe.evaluate.max_rows)
         if not rows:
             raise UserError(
@@ -124,7 +124,7 @@ class TrialMaker:
         for metric, why in unscorable(recipe, rows, answer_metrics_for(recipe, self.metric), data.classes).items():
             raise UserError(f"sweep.metric: {metric} would have no value. {why} Choose another metric.")
         # Only the winner is scored on them, but a mistake in one should not be found out after all the trials.
-        prepare_sets(recipe, start, data)
+        prepare_sets(recipe, data)
 
     def _require_comparable(self, choice: Choice, recipe: Recipe, data: PreparedData) -> None:
         first_choice, first_recipe, _, first_data = self._made[0]

@@ -35,9 +35,9 @@ class Table:
         return replace(self, rows=self.rows[start:stop])
 
 
-def metric_table(models: Models, baseline: str | None = None, subject: str | None = None) -> Table:
-    """A row for each metric. A last column has the change from `baseline` to `subject`, by default the last model."""
-    subject = subject or list(models)[-1]
+def metric_table(models: Models, baseline: str | None = None) -> Table:
+    """A row for each metric. A last column has the change from `baseline` to the last model."""
+    subject = list(models)[-1]
     rows = []
     for metric in dict.fromkeys(name for scores in (models[subject], *models.values()) for name in scores.metrics):
         values = {heading: scores.metrics.get(metric) for heading, scores in models.items()}

@@ -16,7 +16,6 @@ from ..recipes import Recipe
 from ..recipes.base import SetSettings
 from ..store.identity import models_named_in_scoring, rows_key
 from ..store.prepared import SPLITS, PreparedData, PreparedSet
-from ..store.records import StartingModel
 from ..store.runs import Run
 from ..store.samples import read_sample
 from ..worker.entrants import Part
@@ -54,7 +53,7 @@ def run_parts(recipe: Recipe, run: Run) -> list[Part]:
         return recipe_parts(recipe, run)
     if (data := _stored_data(run)) and _links_are_untouched(recipe, data):
         logger.info(f"Data: the {data.summary.rows.test:,} test rows of run {run.id}.")
-        return _parts(recipe, run.info().start, data, run)
+        return _parts(recipe, data, run)
     try:
         data_files(recipe, hub_token(recipe))
     except UserError as error:
@@ -68,7 +67,7 @@ def run_parts(recipe: Recipe, run: Run) -> list[Part]:
 def recipe_parts(recipe: Recipe, run: Run | None = None) -> list[Part]:
     """The rows that a run of the recipe would be scored on today. They warn if `run` was scored on others."""
     files, start = data_files(recipe, hub_token(recipe)), resolve_start(recipe, hub_token(recipe), weights=False)
-    return _parts(recipe, start, prepare_data(recipe, start, files), run)
+    return _parts(recipe, prepare_data(recipe, start, files), run)
 
 
 def _reads_alike(*recipes: Recipe) -> bool:
@@ -105,9 +104,9 @@ def _differs_from(run: Run, rows: PreparedData | PreparedSet) -> bool:
     return scores is None or scores.test_tokens != rows.test_tokens
 
 
-def _parts(recipe: Recipe, start: StartingModel, data: PreparedData, run: Run | None) -> list[Part]:
+def _parts(recipe: Recipe, data: PreparedData, run: Run | None) -> list[Part]:
     parts = [_part(recipe, data, None, recipe.evaluate.metrics)] if data.summary.rows.test else []
-    for name, prepared in prepare_sets(recipe, start, data).items():
+    for name, prepared in prepare_sets(recipe, data).items():
         parts.append(part := _part(recipe, prepared, name, set_metrics(recipe, name)))
         if not prepared.task:
             rows = read_sample(prepared, recipe.evaluate.max_rows)

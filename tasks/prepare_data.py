@@ -38,7 +38,7 @@ def prepare_data(recipe: Recipe, start: StartingModel, files: Files) -> Prepared
     return prepared
 
 
-def prepare_sets(recipe: Recipe, start: StartingModel, data: PreparedData) -> dict[str, PreparedSet]:
+def prepare_sets(recipe: Recipe, data: PreparedData) -> dict[str, PreparedSet]:
     """The rows of `evaluate.sets`, as the tokenizer of `data` encodes them."""
     return read_sets(recipe, data) if recipe.evaluate.sets else {}
 

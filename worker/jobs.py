@@ -237,6 +237,16 @@ class Channel(Protocol):
     def stop_requested(self) -> bool: ...
 
 
+class SilentChannel:
+    """For a job that runs in the command's own process."""
+
+    def progress(self, progress: Progress) -> None:
+        pass
+
+    def stop_requested(self) -> bool:
+        return False
+
+
 class Event(Record):
     """A line for the log, or progress."""
 

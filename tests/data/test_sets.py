@@ -25,7 +25,7 @@ def sets_of(sft_recipe, tmp_path, monkeypatch):
     def prepared_sets(rows, *overrides, training=None):
         file = write_rows(tmp_path / "old.jsonl", rows)
         prepared = prepare(sft_recipe(f"evaluate.sets.old.data={file}", *overrides, rows=training))
-        return prepare_data.prepare_sets(prepared.recipe, prepared.start, prepared.data)["old"]
+        return prepare_data.prepare_sets(prepared.recipe, prepared.data)["old"]
 
     prepared_sets.jobs = []
     monkeypatch.setattr(prepare_data, "run_jobs", run_here)
