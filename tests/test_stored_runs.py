@@ -62,19 +62,14 @@ def test_each_methods_run_and_each_verdict_is_reused_and_stands(case, tuneyard, 
     stored = json.loads((tmp_path / "expected.json").read_text())
     registry = (tmp_path / "runs/case/registry.json").read_bytes()
     trials = {}
-    # Scores are filed under a local teacher's path, so a moved one costs one more scoring.
-    has_teacher = (tmp_path / "teacher").is_dir()
-    if has_teacher:
-        assert tuneyard(*stored[0]["command"], "--json").json["cached"]
-        inline_jobs.clear()
     # The second time, the runs have been opened by today's code once.
     for run in stored * 2:
         printed = tuneyard(*run["command"], "--json").json
         result = printed.get("result", printed)
         trials |= {trial["run_id"]: "unfinished" for trial in printed.get("trials", ())}
-        assert (result["run_id"], result["cached"], result["rescored"]) == (run["run_id"], True, has_teacher)
+        assert (result["run_id"], result["cached"], result["rescored"]) == (run["run_id"], True, False)
         for key, values in run["metrics"].items():
-            assert result["metrics"][key] == (pytest.approx(values, rel=1e-3) if has_teacher and values else values)
+            assert result["metrics"][key] == values
         assert {key: result["gate"][key] for key in run["gate"]} == run["gate"]
     assert set(inline_jobs) <= {"prepare"}
     listed = {run["run_id"]: run["status"] for run in tuneyard("runs", "--json").json["runs"]}
