@@ -15,7 +15,7 @@ def test_scores_are_filed_under_the_teachers_content_and_not_its_path(distill_re
         ours = prepare(distill_recipe(f"distill.teacher={folder}", f"data.test={held_out}", *overrides))
         plan = plan_scoring(ours.recipe, ours.run, ours.start, ours.data, {}).test
         trial = ours.job(ValidateJob, metric="teacher_loss", share=0.5)
-        return {plan.scores_key, plan.comparable_key, trial.paused_key, read_file.fn(ours.recipe).rows_key}
+        return {plan.scores_key, plan.comparable_key, trial.paused_key, read_file.__wrapped__(ours.recipe).rows_key}
 
     copy = shutil.copytree(teacher, tmp_path / "copy")
     first = keys(teacher)
