@@ -146,6 +146,15 @@ def test_a_masked_lm_is_scored_on_all_of_a_document_that_was_not_prepared_for_it
     assert score_model(*scoring, documents).truncated == 2
 
 
+def test_eval_warns_of_a_document_that_it_cuts_unless_it_is_split(docs, tiny_llama, tuneyard, plain_flows):
+    write_rows(Path("held.jsonl"), [{"text": document(1)}, {"text": "Hello sky"}])
+    command = ("eval", tiny_llama, "--data", "held.jsonl", "data.max_length=32", "--json")
+    cut, whole = (
+        " ".join(tuneyard(*command, f"data.long_text={how}").json["warnings"]) for how in ("truncate", "split")
+    )
+    assert "only a part of 1 of these 2 rows" in cut and "only a part" not in whole
+
+
 def test_check_gives_the_share_of_tokens_that_truncation_loses_and_suggests_windows(sft_recipe, tuneyard, tiny_llama):
     texts, tokenizer = [document(1, 30_000), document(2), "Hello sky"], AutoTokenizer.from_pretrained(tiny_llama)
     sft_recipe(rows=[{"text": text} for text in texts])

@@ -28,9 +28,3 @@ def distill_recipe(tmp_path, student, teacher):
         return load_recipe(file, [*ours.split(), *overrides])
 
     return make
-
-
-@pytest.fixture(autouse=True)
-def _no_collection(monkeypatch):
-    """The Trainer collects garbage as it starts, which would take most of these tests' time."""
-    monkeypatch.setattr("gc.collect", lambda *generation: 0)

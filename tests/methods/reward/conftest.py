@@ -5,12 +5,6 @@ import torch
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 
-@pytest.fixture(autouse=True)
-def _no_garbage_collection(monkeypatch):
-    """The Trainer collects as it starts, which would take most of these tests' time."""
-    monkeypatch.setattr("gc.collect", lambda *generation: 0)
-
-
 @pytest.fixture(scope="session")
 def pairs(colour_pairs):
     return colour_pairs(60)
