@@ -1,7 +1,6 @@
 """`tuneyard export --format gguf`: finds the test rows, converts, and shows the file's scores beside the model's."""
 
 import logging
-import tempfile
 from dataclasses import replace
 from pathlib import Path
 
@@ -23,6 +22,7 @@ from ..store.prepared import PreparedData
 from ..store.prompt_defaults import prompt_defaults
 from ..store.records import StartingModel
 from ..store.runs import Run
+from ..store.temporary import keep_log, temporary_log
 from ..worker.__main__ import run_job
 from ..worker.jobs import PrepareJob, SilentChannel
 from .summary import rich_table
@@ -61,20 +61,12 @@ def _convert(
     check_programs(recipe, _FLAG)
     start = fetched_here(start)
     check_architecture(start.base, _FLAG)
-    with tempfile.NamedTemporaryFile(prefix="tuneyard-export-", suffix=".log", delete=False) as file:
-        log = Path(file.name)
-    conversion = Conversion(recipe, start, model, quantize, log, lambda job: run_job(job, SilentChannel()))
-    messages = []
-    try:
+    with temporary_log() as log:
+        conversion = Conversion(recipe, start, model, quantize, log, lambda job: run_job(job, SilentChannel()))
         export = export_gguf(_with_test_rows(conversion, run) if run else conversion, out)
-        messages = export.warnings
-        return export
-    except Exception as error:
-        messages = [str(error)]
-        raise
-    finally:
-        if not any(str(log) in message for message in messages):
-            log.unlink(missing_ok=True)
+        if any(str(log) in warning for warning in export.warnings):
+            keep_log(log)
+    return export
 
 
 def _with_test_rows(conversion: Conversion, run: Run) -> Conversion:

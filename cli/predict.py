@@ -2,7 +2,6 @@
 
 import logging
 import sys
-import tempfile
 from argparse import Namespace
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
@@ -35,6 +34,7 @@ from ..recipes.reward import SCORES_TEXT
 from ..reports.control_characters import spelled_out
 from ..store.cache import cache_folder
 from ..store.records import PromptDefaults
+from ..store.temporary import temporary_log
 from .adapter_method import method_of
 from .rows import recipe_for_file
 from .run_reference import model_reference
@@ -106,10 +106,7 @@ def _predictor(model: Model, recipe: Recipe, stack: ExitStack) -> Predict:
     if isinstance(model, Endpoint):
         return _endpoint_predictor(model, recipe, stack)
     if isinstance(model, GGUFModel):
-        # The log stays if the server does not start, since the message points to it.
-        with tempfile.NamedTemporaryFile(prefix="tuneyard-predict-", suffix=".log", delete=False) as log:
-            client = stack.enter_context(gguf_client(model, Path(log.name)))
-        Path(log.name).unlink()
+        client = stack.enter_context(gguf_client(model, stack.enter_context(temporary_log())))
         return partial(predict_at, client, recipe)
     import torch
 

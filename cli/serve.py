@@ -2,10 +2,8 @@
 
 import logging
 import os
-import shutil
 import signal
 import socket
-import tempfile
 import time
 from argparse import Namespace
 from collections.abc import Iterator
@@ -21,6 +19,7 @@ from ..launch.following import Follower
 from ..launch.gateway import LOOPBACK_NAMES, Gateway
 from ..launch.serving import check_engine, serving
 from ..store.runs import ReleaseLine, Run
+from ..store.temporary import keep_log, temporary_log
 from .run_reference import require_release_line
 from .terminal import log_plainly
 
@@ -65,15 +64,13 @@ def command(arguments: Namespace) -> None:
 @contextmanager
 def _engine_log() -> Iterator[Path]:
     """It outlasts the command only if that fails after an engine has written to it."""
-    log, keep = Path(tempfile.mkdtemp(prefix="tuneyard-serve-")) / "engine.log", False
-    try:
-        yield log
-    except Exception:
-        keep = log.is_file() and log.stat().st_size > 0
-        raise
-    finally:
-        if not keep:
-            shutil.rmtree(log.parent, ignore_errors=True)
+    with temporary_log() as log:
+        try:
+            yield log
+        except Exception:
+            if log.is_file() and log.stat().st_size:
+                keep_log(log)
+            raise
 
 
 def _current_release(releases: ReleaseLine) -> Run:

@@ -3,7 +3,6 @@
 import logging
 import shutil
 import sys
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -17,6 +16,7 @@ from ..store.exports import GGUFExport, GGUFFolder, checked_gguf, gguf_damage
 from ..store.mirror import fetched
 from ..store.prompt_defaults import prompt_defaults
 from ..store.runs import Run
+from ..store.temporary import temporary_folder
 from ..worker.jobs import ExportJob, Job
 from .commands import plain_command
 from .converters import check_programs
@@ -78,7 +78,7 @@ def serving(engine: str, log: Path, run: Run) -> Iterator[tuple[Server, Backend]
     run.finished_training()
     _require_chat(recipe)
     start = {"llama.cpp": _llama_cpp, "ollama": _ollama}.get(engine) or partial(_on_merged_model, engine)
-    with tempfile.TemporaryDirectory(prefix="tuneyard-serve-") as scratch, start(run, Path(scratch), log) as started:
+    with temporary_folder() as scratch, start(run, scratch, log) as started:
         release = f"{run.release_line.name}:{run.id}"
         backend = Backend(
             started.server.url, started.model, release, prompt_defaults(run), started.options, started.quirks

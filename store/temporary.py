@@ -11,6 +11,7 @@ from pathlib import Path
 from .files import folder_lock
 
 _PREFIX = "tuneyard-scratch-"
+_KEPT = ".kept"
 
 
 @contextmanager
@@ -19,13 +20,32 @@ def temporary_folder() -> Iterator[Path]:
     remove_abandoned_folders()
     while True:
         with ExitStack() as held:
-            name = held.enter_context(tempfile.TemporaryDirectory(prefix=_PREFIX, ignore_cleanup_errors=True))
+            folder = Path(tempfile.mkdtemp(prefix=_PREFIX))
+            held.callback(_remove, folder)
             with suppress(OSError):
-                held.enter_context(folder_lock(Path(name), fcntl.LOCK_SH))
+                held.enter_context(folder_lock(folder, fcntl.LOCK_SH))
             # Until it was locked, another command could take it for abandoned.
-            if Path(name).is_dir():
-                yield Path(name)
+            if folder.is_dir():
+                yield folder
                 return
+
+
+@contextmanager
+def temporary_log() -> Iterator[Path]:
+    """It stays only if an error names it, or if it is given to `keep_log`."""
+    with temporary_folder() as folder:
+        log = folder / "engine.log"
+        try:
+            yield log
+        except Exception as error:
+            if str(log) in str(error):
+                keep_log(log)
+            raise
+
+
+def keep_log(log: Path) -> None:
+    with suppress(OSError):
+        log.with_name(_KEPT).touch()
 
 
 def remove_abandoned_folders() -> None:
@@ -34,4 +54,9 @@ def remove_abandoned_folders() -> None:
         with suppress(OSError):
             if folder.lstat().st_uid == os.getuid() and folder.is_dir():
                 with folder_lock(folder, fcntl.LOCK_EX | fcntl.LOCK_NB):
-                    shutil.rmtree(folder)
+                    _remove(folder)
+
+
+def _remove(folder: Path) -> None:
+    if not (folder / _KEPT).exists():
+        shutil.rmtree(folder, ignore_errors=True)

@@ -16,6 +16,7 @@ from tuneyard.models.modelfile import Layout
 from tuneyard.recipes import load_recipe
 from tuneyard.store.exports import GGUFExport
 from tuneyard.store.files import folder_hash
+from tuneyard.store.temporary import remove_abandoned_folders
 
 LEARNS = ("lora.enabled=false", "train.max_steps=50", "train.learning_rate=0.005")
 
@@ -160,6 +161,7 @@ def test_a_failed_export_leaves_only_a_log_that_it_names_and_clears_up_after_a_k
     run, export, tmp_path, monkeypatch, message, logs
 ):
     def fail(conversion, *_):
+        conversion.log.write_text("It began.")
         raise TuneyardError(message.format(conversion.log))
 
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
@@ -168,4 +170,23 @@ def test_a_failed_export_leaves_only_a_log_that_it_names_and_clears_up_after_a_k
     monkeypatch.setattr("tuneyard.launch.gguf_export._convert", fail)
     (tmp_path / ".partial-0123abcd-out" / "model").mkdir(parents=True)
     assert export(run.folder).code == 1
-    assert (len([*tmp_path.glob("tuneyard-export-*.log")]), [*tmp_path.glob(".partial-*")]) == (logs, [])
+    remove_abandoned_folders()
+    assert (len([*tmp_path.rglob("*.log")]), [*tmp_path.glob(".partial-*")]) == (logs, [])
+
+
+def test_the_next_command_deletes_the_log_of_a_killed_export(run, export, tmp_path, monkeypatch):
+    def leave_what_a_kill_would(conversion, *_):
+        conversion.log.write_text("It began.")
+        shutil.copytree(tmp_path / "before", tmp_path / "after")
+        raise TuneyardError("It was killed.")
+
+    (tmp_path / "before").mkdir()
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path / "before"))
+    monkeypatch.setattr("tuneyard.cli.export_gguf.check_programs", lambda *_: None)
+    monkeypatch.setattr("tuneyard.cli.export_gguf.check_architecture", lambda *_: None)
+    monkeypatch.setattr("tuneyard.launch.gguf_export._convert", leave_what_a_kill_would)
+    export(run.folder)
+    assert [*(tmp_path / "after").rglob("*.log")]
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path / "after"))
+    remove_abandoned_folders()
+    assert [*(tmp_path / "after").iterdir()] == []
