@@ -9,6 +9,14 @@ class UserError(TuneyardError):
     """A mistake in the input. The message names the file, row or key, and the fix. The command exits with 2."""
 
 
+class ModelTooLarge(UserError):
+    """The forecast says that training would not fit in memory. In a sweep, another trial may fit."""
+
+
+class TooLittleDisk(UserError):
+    """The checkpoints would not fit on the disk. In a sweep that is no fault of the trial that meets it."""
+
+
 class TransientError(TuneyardError):
     """A failure that may pass, such as a network fault or a lost worker. Tasks retry it."""
 

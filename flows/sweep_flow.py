@@ -27,6 +27,7 @@ def sweep_flow(recipe: dict[str, Any], overrides: list[str] | None = None) -> Sw
         maker = TrialMaker(settings)
         with ReleaseLine.of(settings).sweeping():
             winner, search = Sweep(maker).run()
+            assert winner.start and winner.data
             winning_recipe = with_choice(settings, winner.choice)
             record_search(winning_recipe, maker.space, search)
             result = train_and_release(winner.recipe, winner.start, winner.data, just_trained=winner.trained)

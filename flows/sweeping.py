@@ -14,6 +14,7 @@ from ..reports.wording import count, value
 from ..store.sweeps import Search, SweepFolder, Trial
 from ..store.trials import TrialScores
 from ..tasks.run_trial import run_trial
+from .failed_trials import failure_warnings, stop_if_all_would_fail
 from .side_by_side import on_own_gpu, places_for, side_by_side
 from .trials import Entry, TrialMaker
 
@@ -34,11 +35,12 @@ class Sweep:
         while new := self._next_round():
             self._run_round(new)
         winner = self._ranked()[0]
-        if winner.divergence:
-            raise TuneyardError(
-                f"All {count(len(self.entries), 'trial')} diverged, so nothing is published. Search lower values of "
-                "train.learning_rate; in float16, try model.dtype: bfloat16 or float32."
-            )
+        if winner.is_out:
+            failures = failure_warnings(self.entries)
+            outcome = "diverged or failed" if failures else "diverged"
+            advice = "Search lower values of train.learning_rate; in float16, try model.dtype: bfloat16 or float32."
+            said = f"All {count(len(self.entries), 'trial')} {outcome}, so nothing is published. {advice}"
+            raise TuneyardError(" ".join([said, *failures[:1]]))
         logger.info("Trial %d wins. It alone meets the test rows and the gate.", winner.number)
         return winner, self._search(winner)
 
@@ -55,19 +57,26 @@ class Sweep:
         self.baseline = new[0] if taken else self.baseline
         self.entries += new
         for entry in new:
-            logger.info("Trial %d is run %s: %s", entry.number, entry.run.id, settings_text(entry.choice))
+            settings = settings_text(entry.choice)
+            if entry.run:
+                logger.info("Trial %d is run %s: %s", entry.number, entry.run.id, settings)
+            elif entry.failure:
+                logger.warning("Trial %d failed, with %s. %s", entry.number, settings, entry.failure.message)
         return new
 
     def _run_round(self, entries: list[Entry]) -> None:
-        """A trial that leads early may diverge later. The round is then gone through again, without it."""
+        """A trial that leads early may diverge or fail later. The round is then gone through again, without it."""
         while True:
-            going, in_vain = [entry for entry in entries if not entry.divergence], False
+            going, in_vain = [entry for entry in entries if not entry.is_out], False
             for share in self.stages:
                 due = [entry for entry in going if share not in entry.scores and self._can_pause(entry, share)]
                 places = min((places_for(entry.recipe) for entry in due), default=1)
-                side_by_side([partial(self._advance, entry, share) for entry in due], places)
-                in_vain |= any(entry.divergence and entry.scores for entry in going)
-                going = [entry for entry in going if not entry.divergence]
+                # Side by side, the trials that fail would end before those that show the error to be their own.
+                for batch in [[entry] for entry in due] if due and places == 1 else [due]:
+                    side_by_side([partial(self._advance, entry, share) for entry in batch], places)
+                    stop_if_all_would_fail(self.entries, self.maker.space, share)
+                in_vain |= any(entry.is_out and entry.scores for entry in going)
+                going = [entry for entry in going if not entry.is_out]
                 if share != END:
                     going = self._survivors(going, share)
             if not in_vain:
@@ -83,10 +92,13 @@ class Sweep:
         return False
 
     def _advance(self, entry: Entry, share: float, stop: Event) -> None:
+        assert entry.run and entry.start and entry.data
         stage = run_trial(on_own_gpu(entry.recipe), entry.run, entry.start, entry.data, self.metric, share, stop)
         entry.trained |= stage.trained
-        entry.divergence = stage.divergence
-        if stage.divergence:
+        entry.divergence, entry.failure = stage.divergence, stage.failure
+        if stage.failure:
+            logger.warning("Trial %d failed. %s", entry.number, stage.failure.message)
+        elif stage.divergence:
             logger.info("Trial %d diverged.", entry.number)
         elif scores := stage.scores:
             entry.scores[share] = scores
@@ -96,12 +108,12 @@ class Sweep:
     def _survivors(self, going: list[Entry], share: float) -> list[Entry]:
         """The recipe's own settings always go on, so the winner is never worse than they are."""
         challengers = [entry for entry in self.entries if entry is not self.baseline]
-        rivals = [entry for entry in challengers if share in entry.scores and not entry.divergence]
+        rivals = [entry for entry in challengers if share in entry.scores and not entry.is_out]
         rivals.sort(key=lambda entry: self._order(entry, share))
-        # Those that diverged count as the worst, or each would take a place from the others.
-        diverged = sum(bool(entry.divergence) for entry in challengers) if share == self.stages[0] else 0
-        has_baseline = bool(self.baseline and not self.baseline.divergence)
-        places = max(passing(len(rivals) + diverged, CHECKS[share]), FEWEST_FINISHING - has_baseline)
+        # Those that diverged or failed count as the worst, or each would take a place from the others.
+        out = sum(entry.is_out for entry in challengers) if share == self.stages[0] else 0
+        has_baseline = bool(self.baseline and not self.baseline.is_out)
+        places = max(passing(len(rivals) + out, CHECKS[share]), FEWEST_FINISHING - has_baseline)
         if pruned := [entry for entry in going if entry in rivals[places:] and END not in entry.scores]:
             numbers = ", ".join(str(entry.number) for entry in pruned)
             logger.info("Pruned %s: trial%s %s.", stage_name(share), "s" if pruned[1:] else "", numbers)
@@ -116,9 +128,9 @@ class Sweep:
 
     def _ranked(self) -> list[Entry]:
         """The best comes first. Only trials that got equally far are compared by their scores."""
-        scored = [entry for entry in self.entries if not entry.divergence]
+        scored = [entry for entry in self.entries if not entry.is_out]
         scored.sort(key=lambda entry: (-max(entry.scores), self._order(entry, max(entry.scores))))
-        return [*scored, *(entry for entry in self.entries if entry.divergence)]
+        return [*scored, *(entry for entry in self.entries if entry.is_out)]
 
     def _search(self, winner: Entry) -> Search:
         trials, scores = [self._trial(entry, winner) for entry in self.entries], winner.scores[END]
@@ -135,23 +147,24 @@ class Sweep:
             baseline=self.baseline.number if self.baseline else None,
             steps=sum(trial.steps for trial in trials),
             unpruned_steps=sum(trial.unpruned_steps for trial in trials),
-            warnings=[*self.warnings, *edge_warnings(self.maker.space, trials)],
+            warnings=[*failure_warnings(self.entries), *self.warnings, *edge_warnings(self.maker.space, trials)],
             recipe=folder.winning_recipe,
             report=folder.report,
         )
 
     def _trial(self, entry: Entry, winner: Entry) -> Trial:
-        last = entry.divergence or entry.scores[max(entry.scores)]
+        last = entry.divergence or (entry.scores[max(entry.scores)] if entry.scores else None)
+        steps, scores = last.step if last else 0, last if isinstance(last, TrialScores) and not entry.failure else None
         status = "won" if entry is winner else "lost" if END in entry.scores else "pruned"
         trial = Trial(
             number=entry.number,
-            run_id=entry.run.id,
+            run_id=entry.run.id if entry.run else None,
             settings=entry.choice,
-            status="diverged" if entry.divergence else status,
-            steps=last.step,
-            # Without pruning, a trial that diverged would have ended there too.
-            unpruned_steps=last.total_steps if isinstance(last, TrialScores) else last.step,
-            score=last.metrics[self.metric] if isinstance(last, TrialScores) else None,
+            status="failed" if entry.failure else "diverged" if entry.divergence else status,
+            steps=steps,
+            # Without pruning, a trial that diverged or failed would have ended there too.
+            unpruned_steps=scores.total_steps if scores else steps,
+            score=scores.metrics[self.metric] if scores else None,
             scores=[entry.scores[at].metrics[self.metric] if at in entry.scores else None for at in self.stages],
         )
         share = max(entry.scores.keys() & winner.scores.keys(), default=None)

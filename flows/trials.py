@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ..data.inputs import Files
-from ..errors import UserError
+from ..errors import ModelTooLarge, UserError
 from ..evaluation.grading import unscorable
 from ..evaluation.ranking import (
     answer_metrics_for,
@@ -28,6 +28,7 @@ from ..tasks.preflight import preflight
 from ..tasks.prepare_data import prepare_data, prepare_sets
 from ..tasks.resolve_model import resolve_model
 from ..tasks.runtime.server import log_through_prefect
+from ..worker.jobs import Failure
 
 logger = logging.getLogger(__name__)
 
@@ -39,12 +40,18 @@ class Entry:
     number: int
     choice: Choice
     recipe: Recipe
-    start: StartingModel
-    data: PreparedData
-    run: Run
+    # A trial that failed while it was made has none of these three.
+    start: StartingModel | None = None
+    data: PreparedData | None = None
+    run: Run | None = None
     scores: dict[float, TrialScores] = field(default_factory=dict)  # by the share of its steps
     divergence: Divergence | None = None
+    failure: Failure | None = None
     trained: bool = False  # it took steps this time
+
+    @property
+    def is_out(self) -> bool:
+        return bool(self.divergence or self.failure)
 
 
 class TrialMaker:
@@ -57,9 +64,10 @@ class TrialMaker:
         require_one_scale(recipe, self.space, self.metric)
         self.loss_compares = True  # so that it may break a tie
         self._files: dict[str, Files] = {self._files_key(recipe): preflight(recipe)}
-        self._models: dict[str, tuple[Recipe, StartingModel]] = {}
+        self._models: dict[str, tuple[Recipe, StartingModel] | ModelTooLarge] = {}
         self._data: dict[str, PreparedData] = {}
         self._made: list[tuple[Choice, Recipe, StartingModel, PreparedData]] = []
+        self._entries: list[Entry] = []
         self._opened = 0
 
     def own_choice(self) -> Choice | None:
@@ -67,34 +75,54 @@ class TrialMaker:
         models = {key: values for key, values in self.space.items() if key == "model.name"}
         if own_choice(self.recipe, models) is None:
             return None  # without fetching a model that no trial has
-        return own_choice(self._resolved(with_choice(self.recipe, {}))[0], self.space)
+        try:
+            return own_choice(self._resolved(with_choice(self.recipe, {}))[0], self.space)
+        except ModelTooLarge:
+            return None
 
     def add(self, choice: Choice) -> bool:
         """Prepares a trial's model and data. False for settings that cannot be combined, or that repeat a run."""
         if not is_valid(self.recipe, choice):
             return False
-        recipe, start = self._resolved(with_choice(self.recipe, choice))
-        data = self._prepared(recipe, start)
-        if run_identity(recipe, start, data) in (run_identity(*made[1:]) for made in self._made):
-            return False
-        if self._made:
-            self._require_comparable(choice, recipe, data)
+        entry = Entry(len(self._entries) + 1, choice, with_choice(self.recipe, choice))
+        try:
+            recipe, start = self._resolved(entry.recipe)
+            data = self._prepared(recipe, start)
+            if run_identity(recipe, start, data) in (run_identity(*made[1:]) for made in self._made):
+                return False
+            if self._made:
+                self._require_comparable(choice, recipe, data)
+            else:
+                self._require_scorable(recipe, data)
+        except UserError as error:
+            # Until a trial has trained, a mistake in the space costs nothing to correct.
+            if not (isinstance(error, ModelTooLarge) or (self._opened and type(error) is UserError)):
+                raise
+            entry.failure = Failure(kind=UserError.__name__, message=str(error))
         else:
-            self._require_scorable(recipe, data)
-        self._made.append((choice, recipe, start, data))
+            entry.recipe, entry.start, entry.data = recipe, start, data
+            self._made.append((choice, recipe, start, data))
+        self._entries.append(entry)
         return True
 
     def open_added(self) -> list[Entry]:
         """Gives the new trials their runs. Until then, a refusal leaves no folder behind."""
-        new, first = self._made[self._opened :], self._opened + 1
-        self._opened = len(self._made)
-        return [Entry(number, *made, open_run(*made[1:])) for number, made in enumerate(new, first)]
+        new, self._opened = self._entries[self._opened :], len(self._entries)
+        for entry in new:
+            if entry.start and entry.data:
+                entry.run = open_run(entry.recipe, entry.start, entry.data)
+        return new
 
     def _resolved(self, recipe: Recipe) -> tuple[Recipe, StartingModel]:
         key = value_hash(recipe.model_dump(exclude={"train"}))
         if key not in self._models:
-            self._models[key] = resolve_model(recipe)
-        filled, start = self._models[key]
+            try:
+                self._models[key] = resolve_model(recipe)
+            except ModelTooLarge as error:
+                self._models[key] = error
+        if isinstance(known := self._models[key], ModelTooLarge):
+            raise known
+        filled, start = known
         filled = filled.model_copy(update={"train": recipe.train}).model_copy(deep=True)
         filled.train.learning_rate = filled.learning_rate
         return filled, start

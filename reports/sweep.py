@@ -42,8 +42,8 @@ def findings(search: Search) -> list[str]:
     if search.baseline == search.winner:
         text += " These are the recipe's own settings."
     elif search.baseline:
-        own = search.trials[search.baseline - 1].score
-        outcome = "diverged" if own is None else f"scored {wording.value(metric, own, winner.score)}"
+        own = search.trials[search.baseline - 1]
+        outcome = own.status if own.score is None else f"scored {wording.value(metric, own.score, winner.score)}"
         text += f" The recipe's own settings, in trial {search.baseline}, {outcome}."
     found = [text, *_noise(search)]
     if search.steps < search.unpruned_steps:
@@ -93,7 +93,8 @@ def trial_table(search: Search) -> Table:
         settings = [wording.clip(setting_text(trial.settings[key]), 60) for key in keys]
         scores = ["" if score is None else wording.value(search.metric, score, *values) for score in trial.scores]
         status = f"{trial.status}, within noise" if trial.within_noise else trial.status
-        rows.append([*map(Cell, [str(trial.number), trial.run_id, *settings, status, f"{trial.steps:,}", *scores])])
+        names = [str(trial.number), trial.run_id or ""]
+        rows.append([*map(Cell, [*names, *settings, status, f"{trial.steps:,}", *scores])])
     stages = [f"{search.metric} {stage_name(share)}" for share in search.stages]
     headings = ["Trial", "Run", *keys, "Outcome", "Steps", *stages]
     return Table(headings, rows, subject=stages[-1], text_columns=len(keys) + 3, minor=["Steps", "Run"])

@@ -10,17 +10,17 @@ from .locations import PortablePath, local_path
 from .mirror import upload_loose
 from .records import Record, RunResult, StoredRecord
 
-TrialStatus = Literal["won", "lost", "pruned", "diverged"]
+TrialStatus = Literal["won", "lost", "pruned", "diverged", "failed"]
 
 
 class Trial(Record):
     number: int
-    run_id: str
+    run_id: str | None  # None if it failed before it had a run
     settings: dict[str, Any]
     status: TrialStatus
     steps: int  # those that it took
     unpruned_steps: int
-    score: float | None  # the last of `scores` that it reached; None if it diverged
+    score: float | None  # the last of `scores` that it reached; None if it diverged or failed
     scores: list[float | None]  # at each of the sweep's `stages`
     # Against the winner, at the last stage at which both were scored. Above 0 is better.
     gain: float | None = None

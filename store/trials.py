@@ -46,8 +46,8 @@ def refuse_losing_trial(run: Run) -> None:
     trial = TrialOutcome.stored_in(run.folder)
     if trial is None or trial.status == "won" or run.verdict():
         return
-    if trial.status == "diverged":
-        raise UserError(f"Run {run.id} diverged in a sweep, so it has no model. Name another run.")
+    if trial.status in ("diverged", "failed"):
+        raise UserError(f"Run {run.id} {trial.status} in a sweep, so it has no model. Name another run.")
     what = "lost a sweep" if trial.status == "lost" else f"was pruned from a sweep at step {trial.steps:,}"
     raise UserError(f"Run {run.id} {what}, so it was never tested. To finish it, give its settings to `tuneyard run`.")
 

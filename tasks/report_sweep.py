@@ -23,6 +23,8 @@ def record_search(winner: Recipe, space: Space, search: Search) -> None:
     """Before the winner meets the test rows, so that a failure there loses nothing of the search."""
     folder, is_tracked = SweepFolder(search.report.parent), winner.wandb.project or winner.mlflow.experiment
     for trial in search.trials:
+        if trial.run_id is None:
+            continue
         run = ReleaseLine.of(winner).run(trial.run_id)
         facts = trial.model_dump(include={"status", "steps", "score"})
         outcome = TrialOutcome(sweep=folder.folder.name, metric=search.metric, **facts)

@@ -4,7 +4,7 @@ import logging
 from importlib.metadata import version
 
 from ..data.cores import usable_memory
-from ..errors import UserError
+from ..errors import ModelTooLarge
 from ..launch.commands import plain_command
 from ..launch.converters import check_architecture
 from ..launch.topology import Topology, topology_of
@@ -49,7 +49,7 @@ def _needs_sharding(recipe: Recipe, start: StartingModel) -> bool:
     if fit.shortage:
         # A run that was trained on a larger machine may only be scored, judged or published here.
         if not any(run.training() and run.info().start.base.commit == start.base.commit for run in releases.runs()):
-            raise UserError(fit.shortage)
+            raise ModelTooLarge(fit.shortage)
         logger.warning("%s", fit.shortage)
     # A torch that cannot use the GPUs measures the CPU, and its answer must not outlast the repair.
     if not known and fit.on_gpu == bool(topology.gpus):

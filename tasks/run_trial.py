@@ -3,7 +3,7 @@
 import logging
 from threading import Event
 
-from ..errors import Diverged, Overtaken, TransientError, UserError
+from ..errors import Diverged, Overtaken, TransientError, TuneyardError, UserError
 from ..evaluation.grading import for_judge, with_grades
 from ..evaluation.metrics import JUDGE
 from ..evaluation.ranking import answer_metrics_for
@@ -17,7 +17,7 @@ from ..store.prepared import PreparedData
 from ..store.records import Record, StartingModel
 from ..store.runs import Run
 from ..store.trials import Divergence, TrialScores, newest_checkpoint, step_after, validation_file
-from ..worker.jobs import TrainJob, ValidateJob
+from ..worker.jobs import Failure, TrainJob, ValidateJob
 from .judge import apply_judge
 from .runtime.jobs import run_jobs
 from .runtime.task import cached, pipeline_task
@@ -27,10 +27,11 @@ logger = logging.getLogger(__name__)
 
 
 class Stage(Record):
-    """How a trial stands after a share of its steps. With neither result, its run had already gone further."""
+    """How a trial stands after a share of its steps. With no result, its run had already gone further."""
 
     scores: TrialScores | None = None
     divergence: Divergence | None = None
+    failure: Failure | None = None  # it is not stored, so the same command tries again
     trained: bool = False  # it took steps this time
 
 
@@ -41,20 +42,26 @@ def run_trial(
     job = ValidateJob(recipe=recipe, run=run, start=start, data=data, metric=metric, share=share)
     try:
         with run.locked():
-            return cached(stage) if (stage := _stored(job)) else _advance(job, stop)
+            if stage := _stored(job):
+                return cached(_graded(job, stage))
+            return _graded(job, _advance(job, stop))
     except Overtaken as error:
         raise TransientError(str(error)) from None
 
 
+def _key(job: ValidateJob) -> str | None:
+    if job.share < 1:
+        return job.paused_key
+    return job.final_key(training) if (training := job.run.training()) else None
+
+
 def _stored(job: ValidateJob) -> Stage | None:
     """Scores come first. A sweep that resumes must see what it saw before, whatever became of the run since."""
-    training = job.run.training()
-    key = job.paused_key if job.share < 1 else training and job.final_key(training)
-    if key and (scores := TrialScores.read_if_present(validation_file(job.run, key))):
-        return Stage(scores=_graded(job, key, scores))
+    if (key := _key(job)) and (scores := TrialScores.read_if_present(validation_file(job.run, key))):
+        return Stage(scores=scores)
     if divergence := Divergence.stored_in(job.run.folder):
         return Stage(divergence=divergence)
-    return Stage() if training and job.share < 1 else None
+    return Stage() if job.share < 1 and job.run.training() else None
 
 
 def _advance(job: ValidateJob, stop: Event) -> Stage:
@@ -83,14 +90,21 @@ def _advance(job: ValidateJob, stop: Event) -> Stage:
         divergence = Divergence.stored_in(run.folder) or Divergence()
         divergence.save_in(run.folder)
         stage = Stage(divergence=divergence)
+    except TuneyardError as error:
+        # Each special kind, such as a full disk or a lost worker, says nothing about the trial's settings.
+        if type(error) not in (TuneyardError, UserError):
+            raise
+        stage = Stage(failure=Failure(kind=type(error).__name__, message=str(error)))
     if stage is None:
         raise TransientError(f"The validation scores of run {run.id} were deleted as they were made.")
     return stage.model_copy(update={"trained": trained})
 
 
-def _graded(job: ValidateJob, key: str, scores: TrialScores) -> TrialScores:
+def _graded(job: ValidateJob, stage: Stage) -> Stage:
+    if (scores := stage.scores) is None:
+        return stage
     if JUDGE in answer_metrics_for(job.recipe, job.metric):
-        file = validation_file(job.run, value_hash(key, judge_identity(job.recipe)))
+        file = validation_file(job.run, value_hash(_key(job), judge_identity(job.recipe)))
         if (graded := TrialScores.read_if_present(file)) is None:
             apply_judge(job.recipe, rows := for_judge(scores))
             graded = TrialScores.model_validate(with_grades(scores, rows))
@@ -98,4 +112,4 @@ def _graded(job: ValidateJob, key: str, scores: TrialScores) -> TrialScores:
         scores = graded
     if job.metric not in scores.metrics:
         raise UserError(f"sweep.metric: {job.metric} has no value on the validation rows. Choose another metric.")
-    return scores
+    return stage.model_copy(update={"scores": scores})

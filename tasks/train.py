@@ -7,7 +7,7 @@ from threading import Event
 
 import yaml
 
-from ..errors import UserError
+from ..errors import TooLittleDisk
 from ..evaluation.plan import ScoringPlan
 from ..launch.commands import training_command
 from ..launch.topology import topology_of
@@ -91,7 +91,7 @@ def _check_disk(recipe: Recipe, run: Run, start: StartingModel) -> None:
     free = shutil.disk_usage(run.folder).free
     free += sum(file.stat().st_size for file in run.checkpoints.rglob("*") if file.is_file())
     if free < needed:
-        raise UserError(
+        raise TooLittleDisk(
             f"output_dir: checkpoints will take about {needed / 1e9:.1f} GB, and {local_path(recipe.output_dir)} has "
             f"{free / 1e9:.1f} GB free. Free some space, or lower train.save_total_limit."
         )

@@ -6,6 +6,7 @@ import threading
 import time
 from collections import defaultdict
 from contextlib import contextmanager
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -14,7 +15,7 @@ from transformers import AutoTokenizer
 from support.killer import without_prefects_engine
 from support.steps import prepare, relative_error, weights_in
 from support.tiny import COLOURS, colour_rows, write_rows
-from tuneyard.errors import UserError
+from tuneyard.errors import ModelTooLarge, OutOfMemory, TooLittleDisk, UserError
 from tuneyard.flows import sweep_flow
 from tuneyard.flows.side_by_side import side_by_side
 from tuneyard.flows.trials import TrialMaker
@@ -23,6 +24,7 @@ from tuneyard.recipes import load_recipe
 from tuneyard.store.runs import ReleaseLine
 from tuneyard.store.trials import Divergence, validation_sample
 from tuneyard.tasks.prune import prune
+from tuneyard.tasks.resolve_model import resolve_model
 from tuneyard.tasks.run_trial import run_trial
 
 pytestmark = pytest.mark.filterwarnings("ignore:Artifact creation outside of a flow")
@@ -188,6 +190,40 @@ def test_a_dpo_trial_is_measured_against_the_starting_model(sft_recipe, inline_j
     # A model that has not moved has a loss of ln 2.
     scores = {trial.settings["train.learning_rate"]: trial.score for trial in sweep.trials}
     assert scores[1e-3] < 0.9 * scores[1e-9] and scores[1e-9] == pytest.approx(math.log(2), abs=1e-4)
+
+
+def test_trials_that_do_not_fit_or_are_refused_are_recorded_as_failed(
+    sft_recipe, inline_jobs, plain_calls, tuneyard, monkeypatch
+):
+    def with_forecast(recipe):
+        if recipe.lora.r == 64:
+            raise ModelTooLarge("It needs 99 GB.")
+        return resolve_model(recipe)
+
+    def with_little_memory(assignment, command):
+        if (assignment.jobs[0].kind, assignment.jobs[0].recipe.lora.r) == ("train", 32):
+            raise OutOfMemory("It ran out of memory.")
+        yield
+
+    monkeypatch.setattr("tuneyard.flows.trials.resolve_model", with_forecast)
+    space = "sweep.space.lora=[{r: 64}, {r: 32}, {r: 4, target_modules: [absent]}, {r: 2}]"
+    sft_recipe(*(settings := (*SWEEP[:-1], "train.max_steps=1", "data.test_fraction=0", space)))
+    with around_jobs(monkeypatch, with_little_memory):
+        outcome = tuneyard("sweep", "colours.yaml", *settings, "--json")
+    assert outcome.code == 0, outcome.err
+    trials = {trial["settings"]["lora"]["r"]: trial for trial in outcome.json["trials"]}
+    assert {r: trial["status"] for r, trial in trials.items()} == {64: "failed", 32: "failed", 4: "failed", 2: "won"}
+    assert all(cause in str(outcome.json["warnings"]) for cause in ("99 GB", "does not fit in memory", "absent"))
+    assert trials[64]["run_id"] is None
+    assert "failed in a sweep" in tuneyard("promote", trials[32]["run_id"]).err
+    assert "failed at step 0" in tuneyard("runs").out
+
+
+def test_a_lack_of_disk_space_is_not_blamed_on_a_trial(sft_recipe, inline_jobs, plain_calls, monkeypatch):
+    own = prepare(sft_recipe("train.max_steps=1"))
+    monkeypatch.setattr("shutil.disk_usage", lambda folder: SimpleNamespace(free=0))
+    with pytest.raises(TooLittleDisk):
+        run_trial(own.recipe, own.run, own.start, own.data, "loss", 1.0, threading.Event())
 
 
 def test_what_a_kill_left_half_written_in_a_losing_trial_is_deleted(sft_recipe, inline_jobs, plain_calls):

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 
 from support.pages import Page
-from tuneyard.errors import TuneyardError
+from tuneyard.errors import TuneyardError, UserError
 from tuneyard.evaluation.ranking import ranking_metric
 from tuneyard.flows import sweeping
 from tuneyard.recipes import SFTRecipe
@@ -18,6 +18,7 @@ from tuneyard.reports.sweep import findings, render_sweep, sweep_markdown
 from tuneyard.store.records import RowScore
 from tuneyard.store.trials import Divergence, TrialScores
 from tuneyard.tasks.run_trial import Stage
+from tuneyard.worker.jobs import Failure
 
 STEPS = 100
 REQUIRED = {"model": {"name": "owner/model"}, "data": {"train": "rows.csv"}, "train": {"learning_rate": 2e-4}}
@@ -41,19 +42,21 @@ class Maker:
     def open_added(self):
         new, self.opened = list(enumerate(self.choices, 1))[self.opened :], len(self.choices)
         return [
-            sweeping.Entry(number, one, with_choice(self.recipe, one), None, None, SimpleNamespace(id=f"run{number}"))
+            sweeping.Entry(number, one, with_choice(self.recipe, one), ..., ..., SimpleNamespace(id=f"run{number}"))
             for number, one in new
         ]
 
 
 @pytest.fixture
 def sweep(monkeypatch):
-    """sweep(curve, *overrides). `curve(recipe, share)` gives the loss, or the metrics, or None for a divergence."""
+    """sweep(curve, *overrides). `curve(recipe, share)` gives the loss, the metrics, an error, or None to diverge."""
 
     def run(curve, *overrides):
         def run_trial(recipe, run, start, data, metric, share, stop):
             if (found := curve(recipe, share)) is None:
                 return Stage(divergence=Divergence(step=int(share * STEPS) - 1))
+            if isinstance(found, TuneyardError):
+                return Stage(failure=Failure(kind=type(found).__name__, message=f"{found} See {run.id}/train.log."))
             metrics = found if isinstance(found, dict) else {"loss": found}
             # Each row is off by 0.1, half of them upwards. Which half differs from trial to trial.
             offsets = random.Random(run.id).sample([0.1, -0.1] * 20, 40)
@@ -134,6 +137,41 @@ def test_a_pruned_trial_takes_the_place_of_a_leader_that_diverges_later(sweep):
 def test_a_sweep_fails_only_if_every_trial_diverges(sweep):
     with pytest.raises(TuneyardError, match="All 8 trials diverged"):
         sweep(lambda recipe, share: None)
+
+
+@pytest.mark.parametrize("small", [2, 4, 8, 16, 32])
+def test_the_one_choice_that_fits_wins_however_many_fail_before_it(sweep, small):
+    def curve(recipe, share):
+        return 1.0 if recipe.lora.r == small else TuneyardError("It does not fit in memory.")
+
+    search = sweep(curve, space := "sweep.space.lora.r=[2, 4, 8, 16, 32]")
+    failed = [trial for trial in search.trials if trial.status == "failed"]
+    assert (search.trials[search.winner - 1].settings, len(failed)) == ({"lora.r": small}, 4)
+    numbers = ", ".join(str(trial.number) for trial in failed)
+    said = f"Trials {numbers} failed. It does not fit in memory."
+    assert said in Page(render_sweep(search, Maker(space).space, "")).words("warnings")
+
+
+def test_a_leader_that_fails_late_is_replaced_and_the_report_says_that_the_recipes_own_failed(sweep):
+    def curve(recipe, share):
+        is_late = share == 1 and recipe.seed in (Maker().recipe.seed, 101)
+        return TuneyardError("It does not fit in memory.") if is_late else recipe.seed
+
+    search = sweep(curve, f"sweep.space.seed=[{Maker().recipe.seed}, 101, 102, 103, 104]")
+    outcomes = {trial.settings["seed"]: (trial.status, trial.steps, trial.score) for trial in search.trials}
+    assert (outcomes[101], outcomes[102]) == (("failed", 50, None), ("won", 100, 102))
+    assert "in trial 1, failed" in findings(search)[0]
+
+
+@pytest.mark.parametrize(
+    ("overrides", "error", "trials"),
+    [((), UserError, 3), (("sweep.space.lora.r={low: 1, high: 999}",), TuneyardError, 8)],
+)
+def test_an_error_that_every_trial_meets_stops_the_sweep_within_its_first_round(sweep, overrides, error, trials):
+    started = []
+    with pytest.raises(TuneyardError, match=r"Trial 1: No such layer\. See run1/") as raised:
+        sweep(lambda recipe, share: started.append(share) or error("No such layer."), "sweep.trials=100", *overrides)
+    assert (raised.type, len(started)) == (error, trials)
 
 
 def test_a_metric_ranks_by_its_own_direction_and_the_loss_breaks_ties(sweep):
