@@ -39,7 +39,8 @@ _LOOPBACK = ("localhost", "127.0.0.1", "::1")
 _OPENAI = "https://api.openai.com/v1"
 # Values of finish_reason: the server failed part of the way, or it cut the answer short.
 _FAILED = re.compile("error|abort|cancel|insufficient_system_resource", re.IGNORECASE)
-_CUT = ("length", "model_length", "max_tokens", "content_filter")
+# Ollama gives null when it breaks off an answer that repeats one token.
+_CUT = ("length", "model_length", "max_tokens", "content_filter", None)
 
 
 class Endpoint(Record):
@@ -363,7 +364,7 @@ def _reply(choice: dict[str, Any]) -> Reply:
         message["content"] += "\n".join(json.dumps(function, ensure_ascii=False) for function in written)
     elif calls:
         message["tool_calls"] = calls
-    return Reply(message=message, stopped=choice.get("finish_reason") not in _CUT)
+    return Reply(message=message, stopped=choice.get("finish_reason", "stop") not in _CUT)
 
 
 def _read_call(function: dict[str, Any]) -> dict[str, Any] | None:
