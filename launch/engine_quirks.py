@@ -9,10 +9,12 @@ _NEUTRAL: dict[str, tuple[Any, ...]] = {
     "n": (1,),
     "best_of": (1,),
     "echo": (False,),
+    "frequency_penalty": (0,),
     "logit_bias": ({},),
     "logprobs": (False,),
     "presence_penalty": (0,),
     "response_format": ({"type": "text"},),
+    "suffix": ("",),
     "tool_choice": ("auto",),
 }
 
@@ -20,12 +22,17 @@ _NEUTRAL: dict[str, tuple[Any, ...]] = {
 @dataclass(frozen=True)
 class Quirks:
     ignored: tuple[str, ...] = ()  # the fields that it accepts and does not act on
+    ignored_without_chat: tuple[str, ...] = ()  # further ones, on /v1/completions
+    ignores_named_tool: bool = False  # it takes a tool_choice that names a function for "auto"
     keeps_stop_text: bool = False
     cuts_long_prompts: bool = False
     plain_model: str | None = None  # for /v1/completions, where the usual model would apply its chat template
 
     def refusal(self, body: Mapping[str, Any]) -> str | None:
-        asked = [key for key in self.ignored if body.get(key) not in (None, *_NEUTRAL[key])]
+        ignored = self.ignored + (() if "messages" in body else self.ignored_without_chat)
+        asked = [key for key in ignored if body.get(key) not in (None, *_NEUTRAL[key])]
+        if self.ignores_named_tool and isinstance(body.get("tool_choice"), dict):
+            asked.append("a tool_choice that names a function")
         if not asked:
             return None
         return f"This server's engine does not support {', '.join(asked)}. Leave that out, or use another --engine."
@@ -33,10 +40,16 @@ class Quirks:
 
 TRANSFORMERS = Quirks(
     ignored=("n", "best_of", "echo", "logprobs", "presence_penalty", "response_format", "tool_choice"),
+    ignored_without_chat=("suffix",),  # it only appends it to the answer
     keeps_stop_text=True,
 )
+LLAMA_CPP = Quirks(ignored_without_chat=("best_of", "echo", "suffix"), ignores_named_tool=True)
 OLLAMA = Quirks(
-    ignored=("n", "best_of", "echo", "logit_bias", "tool_choice"), cuts_long_prompts=True, plain_model="plain"
+    # Of its two runners, the one for newer architectures has no penalties.
+    ignored=("n", "best_of", "echo", "frequency_penalty", "logit_bias", "presence_penalty", "tool_choice"),
+    ignored_without_chat=("logprobs",),
+    cuts_long_prompts=True,
+    plain_model="plain",
 )
 
 
@@ -73,6 +86,11 @@ def ollama_length_probe(request: Mapping[str, Any]) -> tuple[str, dict[str, Any]
         for text in _texts(turn.get("content") or "")
     ]
     return "/api/chat", probe | {"messages": turns}
+
+
+def says_too_long(ollamas_error: str) -> bool:
+    """Newer versions pass on llama-server's words."""
+    return "context length" in ollamas_error or "context size" in ollamas_error
 
 
 def _texts(content: str | list[dict[str, Any]]) -> list[str]:

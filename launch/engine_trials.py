@@ -11,20 +11,22 @@ from ..errors import TransientError, TuneyardError, UserError
 from ..evaluation.export_checks import Reading
 from ..integrations.chat_endpoint import ChatClient, ChatRequest, Endpoint, Reply
 from ..store.exports import Expected, GGUFFolder, Prompt
-from .engines import Server, llama_server, ollama_create, ollama_server, threads
+from .engines import Server, llama_server, ollama_import, ollama_server
 
 logger = logging.getLogger(__name__)
 
 _MODEL = "model"
 _LISTED_TOKENS = 50
 _PROMPTS_TOKENISED_BY_OLLAMA = 6
+# transformers penalises every earlier token. Only older versions of llama.cpp take -1 for that.
+_WHOLE_TEXT = 2**17
 # With one slot, an answer does not depend on what else is in the batch.
 _ONE_AT_A_TIME = ("--parallel", "1", "--cache-ram", "0")
 
 
 def llama_server_options(repetition_penalty: float) -> dict[str, Any]:
     """Beside a temperature of 0, what a request needs to be answered as in evaluation."""
-    return {"repeat_penalty": repetition_penalty, "repeat_last_n": -1}
+    return {"repeat_penalty": repetition_penalty, "repeat_last_n": _WHOLE_TEXT}
 
 
 @dataclass(frozen=True)
@@ -97,10 +99,7 @@ def llama_server_trial(gguf: GGUFFolder, expected: Expected, log: Path) -> Itera
 @contextmanager
 def ollama_trial(gguf: GGUFFolder, expected: Expected, home: Path, log: Path) -> Iterator[OllamaTrial]:
     with ollama_server(home, log) as server, _client(server) as chat:
-        ollama_create(server, "as-written", gguf.modelfile, log)
-        # Its OpenAI route takes no number of threads.
-        copy = {"model": _MODEL, "from": "as-written", "parameters": {"num_thread": threads()}, "stream": False}
-        server.post("/api/create", copy)
+        ollama_import(server, _MODEL, gguf.modelfile, log)
         yield OllamaTrial(server, chat, expected)
 
 

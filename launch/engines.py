@@ -22,8 +22,8 @@ _INSTALL = {
     "llama-quantize": _LLAMA_CPP,
     "ollama": "Install Ollama from ollama.com, or from conda-forge in an environment apart from llama.cpp.",
 }
-# The user's own settings for these programs would change the port, the template, the key or the models folder.
-_THEIR_VARIABLES = ("LLAMA_ARG_", "LLAMA_API_KEY", "LLAMA_CHAT_", "OLLAMA_", "VLLM_API_KEY")
+# The user's own settings for these programs would change the port, the template, the key, the log or the models.
+_THEIR_VARIABLES = ("LLAMA_", "OLLAMA_", "VLLM_API_KEY")
 # No engine needs the network, and Ollama would log a proxy's password.
 _PROXIES = ("HTTP_PROXY", "HTTPS_PROXY", "ALL_PROXY")
 # The program's input is a pipe that only we hold. It closes however we end, and the watcher then kills the group.
@@ -73,11 +73,15 @@ def threads() -> int:
 
 @contextmanager
 def llama_server(file: Path, log: Path, context: int = 0, options: Sequence[str] = ()) -> Iterator[Server]:
-    """Serves a GGUF file with the chat template that it holds. A `context` of 0 means the model's own."""
+    """Serves a GGUF file with the chat template that it holds. Without `context`, it takes as much as fits."""
     with leased_port() as port:
         command = [program("llama-server"), "--model", str(file), "--host", "127.0.0.1", "--port", str(port)]
-        command += ["--jinja", "--offline", "--no-webui", "--ctx-size", str(context), "--threads", str(threads())]
-        with server("llama-server", [*command, *options], port, "/health", log) as started:
+        command += ["--jinja", "--offline", "--threads", str(threads())]
+        # Given 0, it insists on the model's whole context, whose cache can be larger than the GPU.
+        command += ["--ctx-size", str(context)] if context else []
+        # The flag for this is being renamed, and an unknown flag is an error.
+        no_web_page = {"LLAMA_ARG_WEBUI": "0", "LLAMA_ARG_UI": "0"}
+        with server("llama-server", [*command, *options], port, "/health", log, no_web_page) as started:
             yield started
 
 
@@ -99,6 +103,13 @@ def ollama_server(home: Path, log: Path) -> Iterator[Server]:
 
 def ollama_create(ollama: Server, name: str, modelfile: Path, log: Path) -> None:
     run_program("ollama create", [program("ollama"), "create", name, "--file", str(modelfile)], log, ollama.env)
+
+
+def ollama_import(ollama: Server, name: str, modelfile: Path, log: Path) -> None:
+    """As a user would, and then with a number of threads, which its OpenAI routes do not take."""
+    ollama_create(ollama, "as-written", modelfile, log)
+    copy = {"model": name, "from": "as-written", "parameters": {"num_thread": threads()}, "stream": False}
+    ollama.post("/api/create", copy)
 
 
 @contextmanager

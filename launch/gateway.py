@@ -2,7 +2,7 @@
 
 import json
 import secrets
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass, field
 from typing import Any
@@ -17,7 +17,7 @@ from starlette.responses import JSONResponse, Response, StreamingResponse
 from starlette.routing import Route
 
 from ..store.records import PromptDefaults
-from .engine_quirks import Quirks, StopCutter, ollama_length_probe
+from .engine_quirks import Quirks, StopCutter, ollama_length_probe, says_too_long
 
 _CHAT, _COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 _LARGEST_REQUEST = 32 * 2**20
@@ -35,6 +35,7 @@ class Backend:
     defaults: PromptDefaults
     options: Mapping[str, Any] = field(default_factory=dict)  # what this engine needs to decode as evaluation did
     quirks: Quirks = field(default_factory=Quirks)
+    stops: Sequence[str] = ()  # the model's own stop texts, if the engine would replace them with a client's
     open_requests: int = 0
 
     def request_for(self, body: dict[str, Any]) -> dict[str, Any]:
@@ -43,8 +44,10 @@ class Backend:
         filled = {"temperature": 0, **self.options, **given, "model": self.model}
         if "max_completion_tokens" in filled:  # Ollama knows only the older name
             filled["max_tokens"] = filled.pop("max_completion_tokens")
+        if stop := filled.pop("stop", None):  # on /v1/completions, llama-server reads only a list
+            filled["stop"] = [*([stop] if isinstance(stop, str) else stop), *self.stops]
         if "messages" in given:
-            turns = [turn | {"role": "system"} if turn["role"] == "developer" else turn for turn in given["messages"]]
+            turns = [_as_in_training(turn) for turn in given["messages"]]
             if self.defaults.system and turns[0]["role"] != "system":
                 turns.insert(0, {"role": "system", "content": self.defaults.system})
             filled["messages"] = turns
@@ -53,6 +56,14 @@ class Backend:
         elif self.quirks.plain_model:
             filled["model"] = self.quirks.plain_model
         return filled
+
+
+def _as_in_training(turn: dict[str, Any]) -> dict[str, Any]:
+    """Each engine would put something of its own between the parts of a text."""
+    parts = turn.get("content")
+    if isinstance(parts, list) and all(part["type"] == "text" for part in parts):
+        turn = turn | {"content": "".join(part["text"] for part in parts)}
+    return turn | {"role": "system"} if turn["role"] == "developer" else turn
 
 
 class Gateway:
@@ -134,7 +145,7 @@ class Gateway:
     async def _is_too_long(self, backend: Backend, request: dict[str, Any]) -> bool:
         path, probe = ollama_length_probe(request)
         answer = await self._client.post(backend.url + path, json=probe)
-        return answer.is_error and "context length" in answer.text
+        return answer.is_error and says_too_long(answer.text)
 
 
 def _checked(body: Any, is_chat: bool) -> dict[str, Any]:
@@ -157,7 +168,7 @@ def _checked(body: Any, is_chat: bool) -> dict[str, Any]:
     for part in (part for turn in turns if isinstance(turn.get("content"), list) for part in turn["content"]):
         # An engine would open any address or local file that a client names.
         match part:
-            case {"type": "text"}:
+            case {"type": "text", "text": str()}:
                 continue
             case {"type": "image_url", "image_url": {"url": str(url)}} if url.startswith("data:image/"):
                 continue

@@ -3,13 +3,14 @@
 import logging
 import shutil
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..errors import TuneyardError, UserError
+from ..models.modelfile import stops_in
 from ..models.sources import fetched_here
 from ..recipes import Recipe
 from ..store.exports import GGUFExport, GGUFFolder, checked_gguf, gguf_damage
@@ -20,9 +21,9 @@ from ..store.temporary import temporary_folder
 from ..worker.jobs import ExportJob, Job
 from .commands import plain_command
 from .converters import check_programs
-from .engine_quirks import OLLAMA, TRANSFORMERS, Quirks
+from .engine_quirks import LLAMA_CPP, OLLAMA, TRANSFORMERS, Quirks
 from .engine_trials import llama_server_options
-from .engines import Server, llama_server, ollama_create, ollama_server, program, server, threads
+from .engines import Server, llama_server, ollama_import, ollama_server, program, server
 from .gateway import Backend
 from .gguf_export import Conversion, export_gguf
 from .launcher import launch
@@ -52,6 +53,7 @@ class _Started(NamedTuple):
     model: str
     options: dict[str, Any]
     quirks: Quirks = Quirks()
+    stops: Sequence[str] = ()
 
 
 def _require_chat(recipe: Recipe) -> None:
@@ -80,9 +82,8 @@ def serving(engine: str, log: Path, run: Run) -> Iterator[tuple[Server, Backend]
     start = {"llama.cpp": _llama_cpp, "ollama": _ollama}.get(engine) or partial(_on_merged_model, engine)
     with temporary_folder() as scratch, start(run, scratch, log) as started:
         release = f"{run.release_line.name}:{run.id}"
-        backend = Backend(
-            started.server.url, started.model, release, prompt_defaults(run), started.options, started.quirks
-        )
+        needs = started.options, started.quirks, started.stops
+        backend = Backend(started.server.url, started.model, release, prompt_defaults(run), *needs)
         # An engine may call itself healthy before it has loaded the model.
         started.server.post("/v1/completions", backend.request_for({"prompt": "Hello", "max_tokens": 1}))
         yield started.server, backend
@@ -123,7 +124,7 @@ def _shared_options(recipe: Recipe, port: int) -> list[str]:
 def _llama_cpp(run: Run, scratch: Path, log: Path) -> Iterator[_Started]:
     gguf, export = _gguf(run, scratch, log)
     with llama_server(gguf.file, log) as started:
-        yield _Started(started, "model", llama_server_options(export.repetition_penalty))
+        yield _Started(started, "model", llama_server_options(export.repetition_penalty), LLAMA_CPP)
 
 
 @contextmanager
@@ -132,12 +133,10 @@ def _ollama(run: Run, scratch: Path, log: Path) -> Iterator[_Started]:
     if not gguf.modelfile.is_file():
         raise UserError(" ".join([f"Ollama cannot serve {run.id}.", *export.warnings[:1], "Try --engine llama.cpp."]))
     with ollama_server(scratch / "ollama", log) as started:
-        ollama_create(started, "as-written", gguf.modelfile, log)
-        # Its OpenAI route takes no number of threads.
-        copy = {"model": "model", "from": "as-written", "parameters": {"num_thread": threads()}, "stream": False}
-        started.post("/api/create", copy)
-        started.post("/api/create", copy | {"model": OLLAMA.plain_model, "template": "{{ .Prompt }}"})
-        yield _Started(started, "model", {}, OLLAMA)
+        ollama_import(started, "model", gguf.modelfile, log)
+        plain = {"model": OLLAMA.plain_model, "from": "model", "template": "{{ .Prompt }}", "stream": False}
+        started.post("/api/create", plain)
+        yield _Started(started, "model", {}, OLLAMA, stops_in(gguf.modelfile.read_text(encoding="utf-8")))
 
 
 def _gguf(run: Run, scratch: Path, log: Path) -> tuple[GGUFFolder, GGUFExport]:

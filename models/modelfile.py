@@ -105,6 +105,10 @@ def modelfile(layout: Layout | None, system: str | None, stops: Sequence[str], p
     return "\n".join([*lines, *(f"PARAMETER {name} {value}" for name, value in parameters.items())]) + "\n"
 
 
+def stops_in(modelfile_text: str) -> list[str]:
+    return re.findall(r'^PARAMETER stop "(.+)"$', modelfile_text, re.MULTILINE)
+
+
 def _can_be_quoted(text: str) -> bool:
     """A Modelfile has no escapes, and its parser drops characters that cannot be printed."""
     is_printable = text.replace("\n", "").isprintable()

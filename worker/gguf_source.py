@@ -174,12 +174,14 @@ def _add_modelfile(expected: Expected, tokenizer: Any, stops: list[str], max_len
                 expected.why_no_modelfile = f"no Ollama template was found that writes {dialogue} as training did"
             if expected.why_no_modelfile:
                 return
+    context = min(max(_OLLAMAS_CONTEXT, max_length, expected.context), tokenizer.model_max_length)
     parameters = {
         "temperature": 0,
         # Ollama's own default is 1.1, over the last 64 tokens.
         "repeat_penalty": expected.repetition_penalty,
-        "repeat_last_n": -1,
-        "num_ctx": min(max(_OLLAMAS_CONTEXT, max_length, expected.context), tokenizer.model_max_length),
+        # Its manual offers -1 for this. That turns the penalty off, and newer versions refuse it.
+        "repeat_last_n": context,
+        "num_ctx": context,
     }
     layout = layout.without_bos(expected.bos) if layout and expected.bos else layout
     expected.modelfile = modelfile(layout, expected.system, stops, parameters)

@@ -10,10 +10,11 @@ from starlette.testclient import TestClient
 
 from support.chat_server import Response, chat_server
 from tuneyard.errors import TuneyardError
-from tuneyard.launch.engine_quirks import OLLAMA, TRANSFORMERS
+from tuneyard.launch.engine_quirks import LLAMA_CPP, OLLAMA, TRANSFORMERS
 from tuneyard.launch.following import Follower
 from tuneyard.launch.gateway import Backend, Gateway
 from tuneyard.launch.serving import _vllm_command
+from tuneyard.models.modelfile import modelfile, stops_in
 from tuneyard.store.records import PromptDefaults
 from tuneyard.store.runs import Run
 
@@ -47,6 +48,10 @@ def front():
         (
             {"messages": [OWN, USER], "tools": [], "max_completion_tokens": 1},
             {"messages": [OWN, USER], "temperature": 0, "max_tokens": 1},
+        ),
+        (
+            {"messages": [OWN, USER | {"content": [{"type": "text", "text": text} for text in "Hi"]}], "stop": "!"},
+            {"messages": [OWN, USER], "tools": TOOLS, "temperature": 0, "stop": ["!"]},
         ),
     ],
 )
@@ -95,6 +100,26 @@ def test_a_field_that_the_engine_would_ignore_is_refused(quirks):
     answer = asked(quirks, "Hello", n=2, tool_choice="required")
     assert (answer.status_code, "does not support n, tool_choice." in answer.text) == (400, True)
     assert asked(quirks, "Hello", n=1, tool_choice="auto", logprobs=False, presence_penalty=0.0).status_code == 200
+
+
+@pytest.mark.parametrize(
+    ("quirks", "refused", "accepted"),
+    [
+        (LLAMA_CPP, {"messages": [USER], "tool_choice": TOOLS[0]}, {"messages": [USER], "tool_choice": "required"}),
+        (LLAMA_CPP, {"prompt": "a", "echo": True}, {"prompt": "a", "n": 2}),
+        (OLLAMA, {"prompt": "a", "logprobs": 2}, {"messages": [USER], "logprobs": True}),
+        (OLLAMA, {"messages": [USER], "frequency_penalty": 1}, {"messages": [USER], "frequency_penalty": 0}),
+    ],
+)
+def test_a_field_is_refused_only_in_the_form_that_the_engine_ignores(quirks, refused, accepted):
+    assert (list(refused)[1] in quirks.refusal(refused), quirks.refusal(accepted)) == (True, None)
+
+
+def test_a_clients_stop_text_does_not_replace_those_of_the_modelfile():
+    stops = stops_in(modelfile(None, "Be brief.", ["<|im_end|>", "</s>"], {"temperature": 0}))
+    backend = Backend("", "theirs", "colours:abc", PromptDefaults(), {}, OLLAMA, stops)
+    sent = [backend.request_for({"messages": [USER], "stop": stop}).get("stop") for stop in ("END", [])]
+    assert sent == [["END", "<|im_end|>", "</s>"], None]
 
 
 @pytest.mark.parametrize(

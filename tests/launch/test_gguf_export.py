@@ -12,9 +12,11 @@ from support.templates import assistant, call, tokenizer_for, user
 from support.tiny import CHATML, colour_rows, save_model, write_colours
 from tuneyard.errors import TuneyardError
 from tuneyard.launch import converters, gguf_export
+from tuneyard.launch.engine_trials import llama_server_options
+from tuneyard.launch.engines import llama_server, ollama_import, ollama_server
 from tuneyard.models.modelfile import Layout
 from tuneyard.recipes import load_recipe
-from tuneyard.store.exports import GGUFExport
+from tuneyard.store.exports import GGUFExport, GGUFFolder
 from tuneyard.store.files import folder_hash
 from tuneyard.store.temporary import remove_abandoned_folders
 
@@ -65,6 +67,23 @@ def test_both_engines_give_the_models_answers(run, export, tmp_path):
     assert record.metrics["exact_match"] > 0.9
     assert folder_hash(run.folder) == before
     assert [path.name for path in tmp_path.iterdir()] == ["out"]
+
+
+@needs_engines
+def test_both_engines_apply_the_models_repetition_penalty(run, export, tmp_path):
+    """One below 1 rewards repeating, and so makes the answers depend on it."""
+    adapter = shutil.copytree(run.model, tmp_path / "model")
+    config = json.loads((adapter / "generation_config.json").read_bytes())
+    (adapter / "generation_config.json").write_text(json.dumps(config | {"repetition_penalty": 0.01}))
+    assert export(adapter, "--quantize", "f16").code == 0
+    gguf, log = GGUFFolder(tmp_path / "out"), tmp_path / "log"
+    question = {"model": "model", "messages": [user("Hello")], "temperature": 0, "max_tokens": 6}
+    with ollama_server(tmp_path / "ollama", log) as ollama, llama_server(gguf.file, log) as llama:
+        ollama_import(ollama, "model", gguf.modelfile, log)
+        asked = [(ollama, {}), (llama, llama_server_options(0.01)), (llama, {})]
+        answers = [server.post("/v1/chat/completions", question | own)["choices"][0] for server, own in asked]
+    in_ollama, in_llama, without = (answer["message"]["content"].strip() for answer in answers)
+    assert in_ollama == in_llama != without
 
 
 @needs_engines
