@@ -24,6 +24,7 @@ class Quirks:
     ignored: tuple[str, ...] = ()  # the fields that it accepts and does not act on
     ignored_without_chat: tuple[str, ...] = ()  # further ones, on /v1/completions
     ignores_named_tool: bool = False  # it takes a tool_choice that names a function for "auto"
+    runs_gguf: bool = False  # such an engine sees no images, and answers a max_tokens of 0 with text
     keeps_stop_text: bool = False
     cuts_long_prompts: bool = False
     plain_model: str | None = None  # for /v1/completions, where the usual model would apply its chat template
@@ -33,6 +34,10 @@ class Quirks:
         asked = [key for key in ignored if body.get(key) not in (None, *_NEUTRAL[key])]
         if self.ignores_named_tool and isinstance(body.get("tool_choice"), dict):
             asked.append("a tool_choice that names a function")
+        if self.runs_gguf and any(map(_has_image, body.get("messages", ()))):
+            asked.append("images")
+        if self.runs_gguf and body.get("max_tokens") == 0:
+            asked.append("a max_tokens of 0")
         if not asked:
             return None
         return f"This server's engine does not support {', '.join(asked)}. Leave that out, or use another --engine."
@@ -43,11 +48,12 @@ TRANSFORMERS = Quirks(
     ignored_without_chat=("suffix",),  # it only appends it to the answer
     keeps_stop_text=True,
 )
-LLAMA_CPP = Quirks(ignored_without_chat=("best_of", "echo", "suffix"), ignores_named_tool=True)
+LLAMA_CPP = Quirks(ignored_without_chat=("best_of", "echo", "suffix"), ignores_named_tool=True, runs_gguf=True)
 OLLAMA = Quirks(
     # Of its two runners, the one for newer architectures has no penalties.
     ignored=("n", "best_of", "echo", "frequency_penalty", "logit_bias", "presence_penalty", "tool_choice"),
     ignored_without_chat=("logprobs",),
+    runs_gguf=True,
     cuts_long_prompts=True,
     plain_model="plain",
 )
@@ -80,11 +86,7 @@ def ollama_length_probe(request: Mapping[str, Any]) -> tuple[str, dict[str, Any]
     probe = {"model": request["model"], "stream": False, "truncate": False, "options": {"num_predict": 1}}
     if "messages" not in request:
         return "/api/generate", probe | {"prompt": request.get("prompt")}
-    turns = [
-        {"role": turn["role"], "content": text}
-        for turn in request["messages"]
-        for text in _texts(turn.get("content") or "")
-    ]
+    turns = [{"role": turn["role"], "content": turn.get("content") or ""} for turn in request["messages"]]
     return "/api/chat", probe | {"messages": turns}
 
 
@@ -93,5 +95,5 @@ def says_too_long(ollamas_error: str) -> bool:
     return "context length" in ollamas_error or "context size" in ollamas_error
 
 
-def _texts(content: str | list[dict[str, Any]]) -> list[str]:
-    return [content] if isinstance(content, str) else [part.get("text", "") for part in content]
+def _has_image(turn: Mapping[str, Any]) -> bool:
+    return isinstance(turn.get("content"), list) and any(part["type"] == "image_url" for part in turn["content"])

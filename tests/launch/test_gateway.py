@@ -107,12 +107,20 @@ def test_a_field_that_the_engine_would_ignore_is_refused(quirks):
     [
         (LLAMA_CPP, {"messages": [USER], "tool_choice": TOOLS[0]}, {"messages": [USER], "tool_choice": "required"}),
         (LLAMA_CPP, {"prompt": "a", "echo": True}, {"prompt": "a", "n": 2}),
+        (OLLAMA, {"prompt": "a", "max_tokens": 0}, {"prompt": "a", "max_tokens": 1}),
         (OLLAMA, {"prompt": "a", "logprobs": 2}, {"messages": [USER], "logprobs": True}),
         (OLLAMA, {"messages": [USER], "frequency_penalty": 1}, {"messages": [USER], "frequency_penalty": 0}),
     ],
 )
 def test_a_field_is_refused_only_in_the_form_that_the_engine_ignores(quirks, refused, accepted):
     assert (list(refused)[1] in quirks.refusal(refused), quirks.refusal(accepted)) == (True, None)
+
+
+def test_an_image_that_ollama_would_drop_is_refused():
+    picture = {"type": "image_url", "image_url": {"url": "data:image/png;base64,"}}
+    turns = [USER | {"content": [picture]}]
+    assert "does not support images" in asked(OLLAMA, "Hello", messages=turns).text
+    assert asked(TRANSFORMERS, "Hello", messages=turns).status_code == 200
 
 
 def test_a_clients_stop_text_does_not_replace_those_of_the_modelfile():

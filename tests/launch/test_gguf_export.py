@@ -2,12 +2,13 @@
 
 import json
 import shutil
+from functools import partial
 from pathlib import Path
 
 import pytest
 
 from support.engines import needs_engines
-from support.steps import prepare
+from support.steps import Channel, prepare
 from support.templates import assistant, call, tokenizer_for, user
 from support.tiny import CHATML, colour_rows, save_model, write_colours
 from tuneyard.errors import TuneyardError
@@ -19,6 +20,7 @@ from tuneyard.recipes import load_recipe
 from tuneyard.store.exports import GGUFExport, GGUFFolder
 from tuneyard.store.files import folder_hash
 from tuneyard.store.temporary import remove_abandoned_folders
+from tuneyard.worker.__main__ import run_job
 
 LEARNS = ("lora.enabled=false", "train.max_steps=50", "train.learning_rate=0.005")
 
@@ -70,13 +72,13 @@ def test_both_engines_give_the_models_answers(run, export, tmp_path):
 
 
 @needs_engines
-def test_both_engines_apply_the_models_repetition_penalty(run, export, tmp_path):
+def test_both_engines_apply_the_models_repetition_penalty(run, tmp_path):
     """One below 1 rewards repeating, and so makes the answers depend on it."""
-    adapter = shutil.copytree(run.model, tmp_path / "model")
-    config = json.loads((adapter / "generation_config.json").read_bytes())
-    (adapter / "generation_config.json").write_text(json.dumps(config | {"repetition_penalty": 0.01}))
-    assert export(adapter, "--quantize", "f16").code == 0
-    gguf, log = GGUFFolder(tmp_path / "out"), tmp_path / "log"
+    model = shutil.copytree(run.model, tmp_path / "model")
+    config = json.loads((model / "generation_config.json").read_bytes())
+    (model / "generation_config.json").write_text(json.dumps(config | {"repetition_penalty": 0.01}))
+    gguf, log, here = GGUFFolder(tmp_path / "out"), tmp_path / "log", partial(run_job, channel=Channel())
+    gguf_export.export_gguf(gguf_export.Conversion(run.recipe(), run.info().start, model, "f16", log, here), gguf.folder)
     question = {"model": "model", "messages": [user("Hello")], "temperature": 0, "max_tokens": 6}
     with ollama_server(tmp_path / "ollama", log) as ollama, llama_server(gguf.file, log) as llama:
         ollama_import(ollama, "model", gguf.modelfile, log)
