@@ -78,7 +78,9 @@ def test_both_engines_apply_the_models_repetition_penalty(run, tmp_path):
     config = json.loads((model / "generation_config.json").read_bytes())
     (model / "generation_config.json").write_text(json.dumps(config | {"repetition_penalty": 0.01}))
     gguf, log, here = GGUFFolder(tmp_path / "out"), tmp_path / "log", partial(run_job, channel=Channel())
-    gguf_export.export_gguf(gguf_export.Conversion(run.recipe(), run.info().start, model, "f16", log, here), gguf.folder)
+    gguf_export.export_gguf(
+        gguf_export.Conversion(run.recipe(), run.info().start, model, "f16", log, here), gguf.folder
+    )
     question = {"model": "model", "messages": [user("Hello")], "temperature": 0, "max_tokens": 6}
     with ollama_server(tmp_path / "ollama", log) as ollama, llama_server(gguf.file, log) as llama:
         ollama_import(ollama, "model", gguf.modelfile, log)
