@@ -1,4 +1,4 @@
-"""The whole flow against a real Prefect server, with the heavy steps in this process."""
+"""The whole flow, with the heavy steps in this process. Without `plain_flows`, it runs on a real Prefect server."""
 
 import json
 import shutil
@@ -10,7 +10,7 @@ from prefect.blocks.system import Secret
 from prefect.client.schemas.filters import ArtifactFilter
 
 from support.hub_server import READ_TOKEN, WRITE_TOKEN
-from support.steps import Channel, relative_error, weights_in
+from support.steps import Channel, prepare, relative_error, weights_in
 from support.tiny import COLOURS, colour_rows, write_rows
 from tuneyard.data import inputs
 from tuneyard.errors import Interrupted, OutOfMemory, TransientError
@@ -46,7 +46,7 @@ def test_a_run_leaves_its_files_and_artifacts_and_running_again_does_nothing(sft
     assert again == first.model_copy(update={"cached": True, "unchanged": True})
 
 
-def test_only_what_a_change_touches_is_done_again(sft_recipe, inline_jobs):
+def test_only_what_a_change_touches_is_done_again(sft_recipe, plain_flows, inline_jobs):
     def steps(*overrides, fresh=False):
         inline_jobs.clear()
         return sft_flow(sft_recipe(*QUICK), list(overrides), fresh), list(inline_jobs)
@@ -63,7 +63,7 @@ def test_only_what_a_change_touches_is_done_again(sft_recipe, inline_jobs):
     assert steps("train.learning_rate=0.02")[1] == ["train", "evaluate"]
 
 
-def test_the_processes_that_train_also_score(sft_recipe, inline_jobs, monkeypatch):
+def test_the_processes_that_train_also_score(sft_recipe, plain_flows, monkeypatch):
     run_here, launches = launcher._launch, []
 
     def noting(assignment, *rest):
@@ -76,7 +76,7 @@ def test_the_processes_that_train_also_score(sft_recipe, inline_jobs, monkeypatc
     assert launches == [["prepare"], ["train", "evaluate"], ["train", "evaluate"]]
 
 
-def test_other_test_rows_are_scored_and_nothing_is_trained(sft_recipe, inline_jobs, tmp_path):
+def test_other_test_rows_are_scored_and_nothing_is_trained(sft_recipe, plain_flows, inline_jobs, tmp_path):
     recipe = sft_recipe(*QUICK, f"data.test={write_rows(tmp_path / 'test.jsonl', colour_rows(12, first=1000))}")
     first = sft_flow(recipe)
     write_rows(tmp_path / "test.jsonl", colour_rows(20, first=2000))
@@ -86,7 +86,7 @@ def test_other_test_rows_are_scored_and_nothing_is_trained(sft_recipe, inline_jo
     assert (first.rows.test, second.rows.test) == (12, 20) and second.metrics != first.metrics
 
 
-def test_a_new_reader_renames_a_run_only_if_its_rows_change(sft_recipe, inline_jobs, monkeypatch):
+def test_a_new_reader_renames_a_run_only_if_its_rows_change(sft_recipe, plain_flows, inline_jobs, monkeypatch):
     first = sft_flow(sft_recipe(*QUICK))
     monkeypatch.setattr(inputs, "_PREPARATION", "the next")
     inline_jobs.clear()
@@ -101,7 +101,7 @@ def test_a_new_reader_renames_a_run_only_if_its_rows_change(sft_recipe, inline_j
     assert changed.metrics.before["loss"] != first.metrics.before["loss"]
 
 
-def test_runs_that_have_moved_are_still_found_and_used(sft_recipe, inline_jobs, tuneyard, tmp_path):
+def test_runs_that_have_moved_are_still_found_and_used(sft_recipe, plain_flows, tuneyard, tmp_path):
     first = sft_flow(sft_recipe(*QUICK))
     (tmp_path / "runs").rename(tmp_path / "moved")
     again = sft_flow(sft_recipe(*QUICK, f"output_dir={tmp_path / 'moved'}"))
@@ -109,7 +109,7 @@ def test_runs_that_have_moved_are_still_found_and_used(sft_recipe, inline_jobs, 
     assert tuneyard("predict", "moved/colours", "Hi", "--max-new-tokens", 2).code == 0
 
 
-def test_a_worse_model_is_refused_kept_unpublished_and_stays_refused(sft_recipe, inline_jobs, hub, tuneyard):
+def test_a_worse_model_is_refused_kept_unpublished_and_stays_refused(sft_recipe, plain_flows, hub, tuneyard):
     settings = ("train.num_train_epochs=2", "hub.repo_id=colours", "evaluate.metrics=[]")
     good = sft_flow(sft_recipe(*settings))
     commits = len(hub.repos["tester/colours"].branches["main"])
@@ -123,7 +123,7 @@ def test_a_worse_model_is_refused_kept_unpublished_and_stays_refused(sft_recipe,
     assert len(hub.repos["tester/colours"].branches["main"]) == commits
 
 
-def test_running_an_earlier_release_again_does_not_bring_it_back(sft_recipe, inline_jobs):
+def test_running_an_earlier_release_again_does_not_bring_it_back(sft_recipe, plain_flows):
     old = sft_flow(sft_recipe(*QUICK))
     new = sft_flow(sft_recipe(*QUICK, "train.max_steps=20"))
     assert (new.released, new.gate.baseline) == (True, old.run_id)
@@ -133,7 +133,7 @@ def test_running_an_earlier_release_again_does_not_bring_it_back(sft_recipe, inl
     assert registry(new)["current"] == new.run_id
 
 
-def test_five_rows_train_and_pass_unjudged_and_the_next_run_waits_for_promote(sft_recipe, inline_jobs, tuneyard):
+def test_five_rows_train_and_pass_unjudged_and_the_next_run_waits_for_promote(sft_recipe, plain_flows, tuneyard):
     first, second = (
         sft_flow(sft_recipe("data.test_fraction=0.001", f"seed={seed}", rows=colour_rows(5))) for seed in (1, 2)
     )
@@ -144,8 +144,9 @@ def test_five_rows_train_and_pass_unjudged_and_the_next_run_waits_for_promote(sf
     assert tuneyard("promote", first.run_id).code == 2
 
 
-def test_a_retry_resumes_and_out_of_memory_halves_the_micro_batch(sft_recipe, inline_jobs, monkeypatch):
-    straight = sft_flow(sft_recipe(*QUICK, "name=straight"))
+def test_a_retry_resumes_and_out_of_memory_halves_the_micro_batch(sft_recipe, inline_jobs, prompt_retries, monkeypatch):
+    straight = prepare(sft_recipe(*QUICK, "name=straight"))
+    straight.train()
     run_here, budgets = launcher._launch, []
 
     def unlucky(assignment, *rest):
@@ -162,7 +163,7 @@ def test_a_retry_resumes_and_out_of_memory_halves_the_micro_batch(sft_recipe, in
     result = sft_flow(sft_recipe(*QUICK))
     assert (result.resumed_from_step, result.steps) == (2, 4)
     assert budgets[0] == budgets[1] >= 2 * budgets[2]
-    assert relative_error(weights_in(result.model_dir), weights_in(straight.model_dir)) < 1e-4
+    assert relative_error(weights_in(result.model_dir), straight.weights()) < 1e-4
 
 
 def test_a_mistake_is_not_retried(sft_recipe, inline_jobs):
@@ -172,7 +173,7 @@ def test_a_mistake_is_not_retried(sft_recipe, inline_jobs):
 
 
 def test_a_hub_model_is_published_in_one_commit_that_names_its_base_and_no_path(
-    sft_recipe, inline_jobs, hub, tiny_llama, tmp_path
+    sft_recipe, plain_flows, hub, tiny_llama, tmp_path
 ):
     hub.seed("maker/tiny", tiny_llama)
     recipe = sft_recipe(*QUICK, "model.name=maker/tiny", "hub.repo_id=colours", "hub.checkpoints=true")
@@ -246,7 +247,7 @@ def wandb_records(folder):
 
 
 def test_wandb_gets_one_run_with_every_step_once_across_a_retry_and_no_key(
-    sft_recipe, inline_jobs, monkeypatch, tmp_path
+    sft_recipe, inline_jobs, prompt_retries, monkeypatch, tmp_path
 ):
     monkeypatch.setenv("WANDB_API_KEY", "k3y" + "0" * 37)
     run_here, stops = launcher._launch, [None, 2]

@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -14,6 +15,15 @@ from support.servers import line_to
 from support.steps import prepare, relative_error, weights_in
 
 SCRIPT = Path(__file__).parents[2] / "flows" / "sft_flow.py"
+# For a fork: Prefect has read its settings from another environment.
+READ_SETTINGS = "prefect.context:refresh_global_settings_context"
+TWICE_WITH_NO_SERVER = """
+import json, os, subprocess, sys
+del os.environ["PREFECT_API_URL"]
+pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+flows = [subprocess.Popen([sys.executable, *sys.argv[1:]], **pipes) for _ in range(2)]
+print(json.dumps([(*flow.communicate(), flow.returncode) for flow in flows]))
+"""
 
 
 def as_in_a_terminal():
@@ -21,23 +31,10 @@ def as_in_a_terminal():
     signal.signal(signal.SIGINT, signal.SIG_DFL)
 
 
-def start(folder, *arguments, env=None):
-    command = [sys.executable, SCRIPT, "colours.yaml", "--json", *arguments]
-    return subprocess.Popen(
-        command,
-        cwd=folder,
-        env=env,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.PIPE,
-        text=True,
-        preexec_fn=as_in_a_terminal,
-    )
-
-
-def wait_for(condition, process):
-    deadline = time.monotonic() + 300
+def wait_for(condition, pid):
+    flow, deadline = psutil.Process(pid), time.monotonic() + 300
     while not condition():
-        assert process.poll() is None, process.communicate()
+        assert flow.status() != psutil.STATUS_ZOMBIE
         assert time.monotonic() < deadline
         time.sleep(0.05)
 
@@ -47,16 +44,20 @@ def still_running(processes):
     return [process for process in alive if process.status() != psutil.STATUS_ZOMBIE]
 
 
-def test_ctrl_c_saves_a_kill_leaves_no_process_and_the_run_ends_as_if_undisturbed(sft_recipe, tmp_path, prefect_server):
-    settings = ("train.max_steps=300", "train.eval_steps=30", "train.save_total_limit=20", "evaluate.metrics=[]")
+def test_ctrl_c_saves_a_kill_leaves_no_process_and_the_run_ends_as_if_undisturbed(
+    sft_recipe, tmp_path, prefect_server, warm_python
+):
+    settings = ("train.max_steps=200", "train.eval_steps=25", "train.save_total_limit=20", "evaluate.metrics=[]")
     straight = prepare(sft_recipe(*settings, "name=straight"))
     straight.train()
+    command = (SCRIPT, "colours.yaml", "--json", *settings)
 
     def saved():
         return sorted(int(path.name[11:]) for path in tmp_path.glob("runs/colours/*/checkpoints/checkpoint-*"))
 
-    flow = start(tmp_path, *settings)
-    wait_for(saved, flow)
+    options = {"stderr": subprocess.PIPE, "text": True, "preexec_fn": as_in_a_terminal}
+    flow = subprocess.Popen([sys.executable, *command], cwd=tmp_path, **options)
+    wait_for(saved, flow.pid)
     family = psutil.Process(flow.pid).children(recursive=True)
     # The warm process, and its fork that trains.
     assert sum("tuneyard.worker.warm" in member.cmdline() for member in family) == 2
@@ -66,25 +67,28 @@ def test_ctrl_c_saves_a_kill_leaves_no_process_and_the_run_ends_as_if_undisturbe
     log = next(tmp_path.glob("runs/colours/*/train.log"))
     assert "which is saved" in log.read_text()
 
-    earlier = saved()
-    with line_to(prefect_server) as url:
-        flow = start(tmp_path, *settings, env=os.environ | {"PREFECT_API_URL": url})
-        wait_for(lambda: log.read_text().count("with this recipe:") == 2, flow)
-    # Training goes on while the server is away.
-    wait_for(lambda: saved() != earlier, flow)
-    family = psutil.Process(flow.pid).children(recursive=True)
-    flow.kill()
-    flow.communicate()
-    assert still_running(family) == []
+    # The later starts are forks, which saves their imports.
+    earlier, as_a_fork = saved(), {"cwd": tmp_path, "preludes": [READ_SETTINGS], "patience": 20}
+    try:
+        with line_to(prefect_server) as url:
+            pid = warm_python.start(*command, env={"PREFECT_API_URL": url}, **as_a_fork)
+            wait_for(lambda: log.read_text().count("with this recipe:") == 2, pid)
+        # Training goes on while the server is away.
+        wait_for(lambda: saved() != earlier, pid)
+    finally:
+        with suppress(ProcessLookupError):
+            os.kill(pid, signal.SIGKILL)
+        killed = warm_python.wait()
+    assert (killed.code, killed.left) == (-signal.SIGKILL, [])
 
     # With no server configured, as on a fresh machine, and twice at once.
-    env = {name: value for name, value in os.environ.items() if name != "PREFECT_API_URL"}
-    last = saved()[-1]
-    flows = [start(tmp_path, *settings, env=env | {"PREFECT_HOME": str(tmp_path / "prefect")}) for _ in range(2)]
-    outputs, errors = zip(*(flow.communicate() for flow in flows), strict=True)
-    assert [flow.returncode for flow in flows] == [0, 0], errors
+    last, fresh = saved()[-1], {"PREFECT_HOME": str(tmp_path / "prefect")}
+    both = warm_python.run("-c", TWICE_WITH_NO_SERVER, *command, env=fresh, **as_a_fork)
+    outputs, errors, codes = zip(*json.loads(both.out), strict=True)
+    assert (codes, both.left) == ((0, 0), []), errors
+    assert all("Starting Prefect's embedded server" in text for text in errors)
     result, waiter = sorted(map(json.loads, outputs), key=lambda result: result["cached"])
-    assert (result["resumed_from_step"], result["steps"], result["released"]) == (last, 300, True)
+    assert (result["resumed_from_step"], result["steps"], result["released"]) == (last, 200, True)
     assert waiter == result | {"cached": True, "unchanged": True}
     assert "".join(errors).count("Parameters on") == 1
     # The processes that trained have scored too.
