@@ -57,7 +57,7 @@ def test_the_interrupted_run_resumes_and_is_judged_against_the_release(expected,
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda folder: f"{folder.parent.name}/{folder.name}")
-def test_each_methods_run_and_each_verdict_is_reused_and_stands(case, tuneyard, inline_jobs, tmp_path):
+def test_each_methods_run_and_each_verdict_is_reused_and_stands(case, tuneyard, plain_flows, inline_jobs, tmp_path):
     shutil.copytree(case, tmp_path, symlinks=True, dirs_exist_ok=True)
     stored = json.loads((tmp_path / "expected.json").read_text())
     registry = (tmp_path / "runs/case/registry.json").read_bytes()
@@ -79,7 +79,9 @@ def test_each_methods_run_and_each_verdict_is_reused_and_stands(case, tuneyard, 
     assert (tmp_path / "exported/model.safetensors").is_file()
 
 
-def test_a_stored_refusal_stands_when_the_test_file_changes_with_the_upgrade(tuneyard, inline_jobs, tmp_path):
+def test_a_stored_refusal_stands_when_the_test_file_changes_with_the_upgrade(
+    tuneyard, plain_flows, inline_jobs, tmp_path
+):
     shutil.copytree(Path(__file__).parent / "stored/0.1.0-cases/verdicts", tmp_path, symlinks=True, dirs_exist_ok=True)
     stored = json.loads((tmp_path / "expected.json").read_text())
     assert tuneyard(*stored[0]["command"]).code == 0  # tells the release where its base model lies now

@@ -25,7 +25,7 @@ def append(path, text):
 
 
 def test_a_feed_that_grows_during_every_step_is_prepared_and_trained_once(
-    sft_recipe, inline_jobs, tmp_path, monkeypatch
+    sft_recipe, plain_flows, inline_jobs, tmp_path, monkeypatch
 ):
     recipe, feed = sft_recipe("train.max_steps=1", "evaluate.metrics=[]"), tmp_path / "rows.jsonl"
     found, run_here = feed.read_bytes(), launcher._launch

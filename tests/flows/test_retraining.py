@@ -10,7 +10,6 @@ import pytest
 from moto.server import ThreadedMotoServer
 from prefect import get_client
 
-from support.killer import without_prefects_engine
 from support.steps import weights_in
 from support.tiny import COLOURS, colour_rows, write_rows
 from tuneyard.errors import TuneyardError
@@ -41,11 +40,11 @@ def events_of(name, count):
     """The kinds of the line's events, oldest first, once the server has stored `count`."""
     query = {"filter": {"resource": {"id": [f"tuneyard.model.{name}"]}, "order": "ASC"}}
     with get_client(sync_client=True) as client:
-        for _ in range(120):
+        for _ in range(300):
             events = client.request("POST", "/events/filter", json=query).json()["events"]
             if len(events) >= count:
                 break
-            time.sleep(0.5)
+            time.sleep(0.2)
     return [event["event"].removeprefix("tuneyard.model.") for event in events]
 
 
@@ -102,7 +101,7 @@ def test_release_no_change_better_data_corrupted_labels_rollback_and_the_night_a
 
 
 @pytest.mark.parametrize("lora", [True, False])
-def test_new_data_trains_on_from_the_release_and_old_data_does_not(sft_recipe, inline_jobs, lora):
+def test_new_data_trains_on_from_the_release_and_old_data_does_not(sft_recipe, plain_flows, lora):
     def night(rows, *overrides):
         recipe = sft_recipe(
             "train.max_steps=6",
@@ -142,18 +141,13 @@ def test_manual_approval_waits_for_promote_and_runs_shows_what_differs(sft_recip
     assert (" ".join(table[1]), table[-1]) == ("status current, by hand superseded", ["seed", "1", "2"])
 
 
-def test_labels_that_went_bad_in_the_test_split_too_are_not_released(sft_recipe, inline_jobs):
+def test_labels_that_went_bad_in_the_test_split_too_are_not_released(sft_recipe, plain_flows):
     assert retrain_flow(sft_recipe(*QUICK).model_dump()).released
     spoiled = retrain_flow(sft_recipe(*QUICK, rows=colour_rows(120, answers=WRONG)).model_dump())
     assert (spoiled.gate.gain > 0, spoiled.gate.verdict, spoiled.released) == (True, "waiting", False)
 
 
-@pytest.mark.filterwarnings("ignore:Artifact creation outside")
-def test_changed_answers_in_the_feed_and_a_lost_record_of_it_hold_a_model_that_scores_no_worse(
-    sft_recipe, inline_jobs, monkeypatch
-):
-    without_prefects_engine(monkeypatch.setattr)
-
+def test_changed_answers_in_the_feed_and_a_lost_record_of_it_hold_a_model_that_scores_no_worse(sft_recipe, plain_flows):
     def night(rows, *overrides):
         settings = ("train.max_steps=1", "train.learning_rate=1e-9", "evaluate.metrics=[]", "evaluate.max_new_tokens=1")
         return retrain_flow(sft_recipe(*settings, *overrides, rows=rows).model_dump())
@@ -191,7 +185,7 @@ def test_a_dead_feed_is_a_failure(sft_recipe, inline_jobs, bucket, tmp_path):
     assert inline_jobs == []
 
 
-def test_rollback_mends_the_repository_that_was_really_pushed_to(sft_recipe, inline_jobs, hub, tuneyard):
+def test_rollback_mends_the_repository_that_was_really_pushed_to(sft_recipe, plain_flows, hub, tuneyard):
     settings = ("train.max_steps=2", "evaluate.max_new_tokens=2", "gate.tolerance=9")
     first, _ = (retrain_flow(sft_recipe(*settings, f"seed={seed}").model_dump()) for seed in (1, 2))
     assert tuneyard("push", "colours", "hub.repo_id=by-hand").code == 0

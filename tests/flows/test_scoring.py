@@ -8,7 +8,6 @@ from datetime import UTC, datetime
 import pytest
 
 from support.chat_server import chat_server
-from support.killer import without_prefects_engine
 from support.steps import prepare
 from support.tiny import COLOURS, colour_rows, write_rows
 from tuneyard.flows import UserError, sft_flow
@@ -19,15 +18,12 @@ from tuneyard.store.runs import Run
 from tuneyard.tasks.evaluate import plan_scoring
 from tuneyard.worker import evaluate
 
-pytestmark = pytest.mark.filterwarnings("ignore:Artifact creation outside")
-
 QUICK = ("train.max_steps=2", "evaluate.max_new_tokens=3")
 
 
 @pytest.fixture
-def loads(inline_jobs, monkeypatch):
+def loads(plain_flows, monkeypatch):
     """Lists each model that is loaded for scoring."""
-    without_prefects_engine(monkeypatch.setattr)
     loaded, speed_up = [], evaluate.speed_up_layers
     monkeypatch.setattr(evaluate, "speed_up_layers", lambda model: loaded.append(type(model)) or speed_up(model))
     return loaded

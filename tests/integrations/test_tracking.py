@@ -12,10 +12,8 @@ from contextlib import suppress
 from pathlib import Path
 
 import httpx
-import psutil
 import pytest
 
-from support.killer import without_prefects_engine
 from support.servers import unused_port
 from support.steps import Channel, prepare
 from support.worker import eventually
@@ -28,29 +26,42 @@ from tuneyard.store.runs import Run
 from tuneyard.worker import train
 
 QUICK = ("train.max_steps=4", "train.batch_size=4", "evaluate.metrics=[]", "gate.tolerance=9", "gate.safeguards=false")
+# What `mlflow server` starts, and with these settings. That command would first load all of it once more itself.
+SERVE = """
+import gc, sys, uvicorn
+gc.set_threshold(200_000)
+uvicorn.run("mlflow.server.fastapi_app:app", port=int(sys.argv[1]))
+"""
+SETTINGS = {
+    "_MLFLOW_SERVER_FILE_STORE": "sqlite:///mlflow.db",
+    "_MLFLOW_SERVER_REGISTRY_STORE": "sqlite:///mlflow.db",
+    "_MLFLOW_SERVER_ARTIFACT_ROOT": "mlflow-artifacts:/",
+    "_MLFLOW_SERVER_ARTIFACT_DESTINATION": "./mlartifacts",
+    "_MLFLOW_SERVER_SERVE_ARTIFACTS": "true",
+    "_MLFLOW_SGI_NAME": "uvicorn",
+    "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false",
+    "MLFLOW_DISABLE_TELEMETRY": "true",
+}
 
 
 @pytest.fixture(scope="module")
 def mlflow_server(tmp_path_factory):
     port, folder = unused_port(), tmp_path_factory.mktemp("mlflow")
-    command = ["server", "--port", str(port), "--workers", "1", "--backend-store-uri", "sqlite:///mlflow.db"]
-    env = os.environ | {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
+    url, command = f"http://127.0.0.1:{port}", [sys.executable, "-c", SERVE, str(port)]
     with (folder / "log").open("w") as log:
-        server = psutil.Popen(
-            [sys.executable, "-m", "mlflow", *command], cwd=folder, env=env, stdout=log, stderr=subprocess.STDOUT
-        )
+        server = subprocess.Popen(command, cwd=folder, env=os.environ | SETTINGS, stdout=log, stderr=subprocess.STDOUT)
 
     def answers():
+        """The first request for an experiment makes the database."""
         assert server.poll() is None, (folder / "log").read_text()
-        with suppress(httpx.TransportError):
-            return httpx.get(f"http://127.0.0.1:{port}/health").is_success
+        with suppress(httpx.ConnectError):
+            return httpx.get(f"{url}/api/2.0/mlflow/experiments/get?experiment_id=0", timeout=300).raise_for_status()
 
     try:
         eventually(answers)
-        yield f"http://127.0.0.1:{port}"
+        yield url
     finally:
-        for process in (*server.children(recursive=True), server):
-            process.kill()
+        server.kill()
         server.wait()
 
 
@@ -66,12 +77,11 @@ def losses_in(run_dir):
 
 
 def test_mlflow_and_tensorboard_get_one_run_across_a_retry_and_the_alias_follows_each_release(
-    mlflow_server, sft_recipe, inline_jobs, tuneyard, monkeypatch, tmp_path
+    mlflow_server, sft_recipe, plain_flows, tuneyard, tmp_path
 ):
     import mlflow
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-    without_prefects_engine(monkeypatch.setattr)
     tracked = (*QUICK, "mlflow.experiment=it's colours", f"mlflow.tracking_uri={mlflow_server}", "tensorboard=true")
     with pytest.raises(TuneyardError):
         train.run(prepare(sft_recipe(*tracked)).job(), Channel(stop_after=2))
@@ -115,12 +125,9 @@ def test_mlflow_and_tensorboard_get_one_run_across_a_retry_and_the_alias_follows
     assert (folder / weights).read_bytes() == (first.model_dir / weights).read_bytes()
 
 
-def test_a_run_is_released_while_mlflow_is_down_and_sent_when_it_is_back(
-    mlflow_server, sft_recipe, inline_jobs, monkeypatch
-):
+def test_a_run_is_released_while_mlflow_is_down_and_sent_when_it_is_back(mlflow_server, sft_recipe, plain_flows):
     import mlflow
 
-    without_prefects_engine(monkeypatch.setattr)
     settings = (*QUICK, "name=outage", "mlflow.experiment=outage")
     os.environ["MLFLOW_TRACKING_URI"] = f"http://127.0.0.1:{unused_port()}"
     result = sft_flow(sft_recipe(*settings))
@@ -134,12 +141,9 @@ def test_a_run_is_released_while_mlflow_is_down_and_sent_when_it_is_back(
     assert sorted((point.step, point.value) for point in points) == losses_in(result.run_dir)
 
 
-@pytest.mark.filterwarnings("ignore:Artifact creation outside of a flow")
-def test_every_trial_of_a_sweep_ends_in_mlflow_with_its_score(mlflow_server, sft_recipe, inline_jobs, monkeypatch):
+def test_every_trial_of_a_sweep_ends_in_mlflow_with_its_score(mlflow_server, sft_recipe, plain_flows):
     import mlflow
 
-    without_prefects_engine(monkeypatch.setattr)
-    monkeypatch.setattr("gc.collect", lambda *generation: 0)
     tracked = ("name=swept", "mlflow.experiment=swept", f"mlflow.tracking_uri={mlflow_server}", "data.test_fraction=0")
     space = ("sweep.space.train.learning_rate=[1e-5, 1e-2, 1e30]", "sweep.prune=false", "train.max_steps=2")
     sweep = sweep_flow(sft_recipe(*QUICK, *tracked, *space))
