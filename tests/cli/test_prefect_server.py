@@ -12,11 +12,17 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import httpx
 import psutil
 
-from support.steps import tuneyard_process
 from support.worker import eventually
 from tuneyard.cli.terminal import log_plainly
 
 RECIPE = "model: {name: ./none}\ndata: {train: none.csv}"
+# No job will start, so the model libraries need not load meanwhile.
+RUN = """
+from tuneyard.cli.main import main
+from tuneyard.launch import warm
+warm.start_early = lambda recipe: None
+main(["run", "a.yaml"])
+"""
 COMMAND = """
 import signal, sys
 from prefect.settings import get_current_settings
@@ -32,7 +38,8 @@ sys.stdin.read()
 def run(tmp_path, **settings):
     (tmp_path / "a.yaml").write_text(RECIPE)
     env = {name: value for name, value in os.environ.items() if name != "PREFECT_API_URL"}
-    return tuneyard_process("run", "a.yaml", cwd=tmp_path, env=env | {"PREFECT_HOME": str(tmp_path)} | settings)
+    env |= {"PREFECT_HOME": str(tmp_path)} | settings
+    return subprocess.run([sys.executable, "-c", RUN], cwd=tmp_path, env=env, capture_output=True, text=True)
 
 
 def test_an_embedded_server_that_never_comes_up_is_one_plain_line(tmp_path):

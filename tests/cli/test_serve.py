@@ -2,19 +2,17 @@
 
 import json
 import re
-import subprocess
-import sys
 import threading
 from contextlib import contextmanager
 from pathlib import Path
 
 import httpx
 import openai
-import psutil
 import pytest
 
 from support.engines import needs_engines
 from support.killer import without_prefects_engine
+from support.services import service
 from support.worker import eventually
 from tuneyard.cli.serve import _listener
 from tuneyard.errors import UserError
@@ -25,6 +23,7 @@ TOOLS = [{"type": "function", "function": {"name": "paint", "description": "Pain
 SYSTEM = {"role": "system", "content": "You name colours."}
 LEARN = ("lora.enabled=false", "train.learning_rate=1e-2", "train.max_steps=60", "train.batch_size=8")
 SETTINGS = (*LEARN, "data.chat_template=chatml", "data.test_fraction=0.2", "gate.tolerance=99", "gate.safeguards=false")
+UNTAUGHT = ("gate.approval=manual", "train.max_steps=1", "evaluate.max_new_tokens=1")
 
 
 def rows(word):
@@ -40,26 +39,17 @@ def rows(word):
     ]
 
 
-@contextmanager
-def served(folder, *options, env=None):
-    command = [sys.executable, "-c", "from tuneyard.cli.main import main; main()", "serve", str(folder), "--port", "0"]
-    log = folder.parent / "serve.err"
-    with log.open("w") as err:
-        process = psutil.Popen([*command, *options], stdout=subprocess.PIPE, stderr=err, text=True, env=env)
-    try:
-        url = process.stdout.readline().strip()
-        assert url, log.read_text()
-        yield openai.OpenAI(base_url=url, api_key="none", max_retries=0), log
-        engine_log = Path(re.search(r"log is (.+)\.", log.read_text())[1])
-        assert engine_log.is_file()
-        family = process.children(recursive=True)
-        process.terminate()
-        assert process.wait(60) == 0, log.read_text()
+@pytest.fixture
+def served(warm_python, tmp_path):
+    @contextmanager
+    def serve(line, *options):
+        with service(warm_python, "serve", line, "--port", 0, *options, folder=tmp_path) as server:
+            yield openai.OpenAI(base_url=server.out.read_text().strip(), api_key="none", max_retries=0), server.err
+            engine_log = Path(re.search(r"log is (.+)\.", server.err.read_text())[1])
+            assert engine_log.is_file()
         assert not engine_log.parent.exists()
-        assert [one for one in psutil.wait_procs(family, timeout=5)[1] if one.status() != psutil.STATUS_ZOMBIE] == []
-    finally:
-        if process.poll() is None:
-            process.kill()
+
+    return serve
 
 
 def ask(client, text, **options):
@@ -84,12 +74,12 @@ def answers_as_evaluation_did(client, result):
 
 
 def test_a_client_gets_the_scored_answers_through_a_release_a_broken_one_and_a_rollback(
-    sft_recipe, inline_jobs, tuneyard, monkeypatch
+    sft_recipe, inline_jobs, served, tuneyard, monkeypatch
 ):
     without_prefects_engine(monkeypatch.setattr)
     red = sft_flow(sft_recipe(*SETTINGS, rows=rows("red")))
     blue = sft_flow(sft_recipe(*SETTINGS, "gate.approval=manual", rows=rows("blue")))
-    broken = sft_flow(sft_recipe(*SETTINGS, "gate.approval=manual", "train.max_steps=1", rows=rows("blue")))
+    broken = sft_flow(sft_recipe(*SETTINGS, *UNTAUGHT, rows=rows("blue")))
     line, seen, failures, done = red.run_dir.parent, [], [], threading.Event()
     with served(line) as (client, log):
         answers_as_evaluation_did(client, red)
@@ -121,7 +111,7 @@ def test_a_client_gets_the_scored_answers_through_a_release_a_broken_one_and_a_r
 
 
 @needs_engines
-def test_llama_cpp_serves_a_release_that_has_no_file_with_its_tool_calls(sft_recipe, inline_jobs, monkeypatch):
+def test_llama_cpp_serves_a_release_that_has_no_file_with_its_tool_calls(sft_recipe, inline_jobs, served, monkeypatch):
     without_prefects_engine(monkeypatch.setattr)
     red = sft_flow(sft_recipe(*SETTINGS, rows=rows("red")))
     with served(red.run_dir.parent, "--engine", "llama.cpp") as (client, log):
@@ -130,7 +120,7 @@ def test_llama_cpp_serves_a_release_that_has_no_file_with_its_tool_calls(sft_rec
 
 
 @needs_engines
-def test_ollama_serves_the_file_that_passed_the_gate(sft_recipe, inline_jobs, monkeypatch):
+def test_ollama_serves_the_file_that_passed_the_gate(sft_recipe, inline_jobs, served, monkeypatch):
     without_prefects_engine(monkeypatch.setattr)
     result = sft_flow(sft_recipe(*LEARN, "export.format=gguf", "evaluate.max_rows=10"))
     run = Run(result.run_dir)

@@ -112,24 +112,20 @@ def test_a_kubernetes_job_asks_for_gpus_memory_a_volume_secrets_and_time_to_save
     assert spec["terminationGracePeriodSeconds"] > 30
 
 
-@pytest.mark.parametrize(("arguments", "gpus"), [((), 1), (("compute.processes=2",), 2), (("--gpus", 0), 0)])
-def test_a_pod_takes_one_gpu_unless_told_otherwise(pod, arguments, gpus):
-    _, spec, container = pod(*arguments)
-    assert container["resources"]["limits"] == {"nvidia.com/gpu": gpus}
-    assert bool(spec["tolerations"]) == bool(gpus)
-
-
 @pytest.mark.parametrize(
-    ("arguments", "pods"),
+    ("arguments", "pods", "gpus"),
     [
-        (("--machines", 3), 3),
-        (("compute.machines=3",), 3),
-        (("--machines", 1), None),
-        (("compute.machines=3", "compute.main_address=first.example"), None),
+        (("--machines", 3), 3, 1),
+        (("compute.machines=3", "compute.processes=2"), 3, 2),
+        (("--machines", 1, "--gpus", 0), None, 0),
+        (("compute.machines=3", "compute.main_address=first.example"), None, 1),
     ],
 )
-def test_training_and_retraining_get_a_pod_for_each_machine_and_releasing_gets_one(pod, client, name, arguments, pods):
-    manifest, _, _ = pod(*arguments, "--cron", "0 2 * * *")
+def test_training_and_retraining_get_a_pod_for_each_machine_with_its_gpus_and_releasing_gets_one(
+    pod, client, name, arguments, pods, gpus
+):
+    manifest, spec, container = pod(*arguments, "--cron", "0 2 * * *")
+    assert (container["resources"]["limits"], bool(spec["tolerations"])) == ({"nvidia.com/gpu": gpus}, bool(gpus))
     assert (manifest["spec"].get("completions"), manifest["spec"].get("parallelism")) == (pods, pods)
     training, retraining = deployment(client, name), deployment(client, name, "retrain")
     assert retraining.job_variables == training.job_variables

@@ -12,7 +12,8 @@ from prefect.client.schemas.filters import DeploymentFilter, FlowRunFilter, LogF
 from prefect.states import Cancelling, Suspended
 from tenacity import Retrying, retry_if_exception_type, stop_after_attempt
 
-from support.worker import eventually, finished, tuneyard_ui
+from support.services import service
+from support.worker import eventually, finished
 from tuneyard.flows import retrain_flow, sft_flow
 from tuneyard.recipes import load_recipe
 
@@ -25,9 +26,9 @@ def project(tmp_path_factory, tiny_llama):
 
 
 @pytest.fixture(scope="module")
-def links(prefect_server, project, tmp_path_factory):
-    with tuneyard_ui(project / "colours.yaml", folder=tmp_path_factory.mktemp("elsewhere")) as links:
-        yield links
+def links(prefect_server, project, warm_python, tmp_path_factory):
+    with service(warm_python, "ui", project / "colours.yaml", folder=tmp_path_factory.mktemp("elsewhere")) as ui:
+        yield dict(line.split() for line in ui.out.read_text().splitlines() if "/deployments/" in line)
 
 
 @pytest.fixture

@@ -17,6 +17,19 @@ from tuneyard.doctor.results import Check
 from tuneyard.launch.leases import leased_gpus
 
 TESTS = Path(__file__).parents[1]
+# The command, where stock TRL tries one variant. Left alone, it searches for 15 seconds.
+HURRIED = """
+def race(*arguments):
+    from tuneyard.doctor import race_stock
+    race_stock._CPU_SEARCH_SECONDS = 0
+    return race_stock.run(*arguments)
+
+if __name__ == "__main__":
+    from dataclasses import replace
+    from tuneyard.cli import doctor, main
+    doctor.CHECKS = [replace(check, function="hurried:race") if check.stock else check for check in doctor.CHECKS]
+    main.main()
+"""
 
 
 def sick(name, function=None, *arguments, **fields):
@@ -48,7 +61,8 @@ def with_checks(monkeypatch, tuneyard):
 def test_a_host_with_only_the_model_libraries_is_checked_and_raced(tmp_path):
     python, env = bare_host(tmp_path / "host")
     names = ["packages", "disk", "shared-memory", "driver", "cuda", "compiler", "bitsandbytes", "sharing"]
-    command = [python, "-m", "tuneyard.cli.main", "doctor", *names, "race-dpo", "--json"]
+    (next(tmp_path.glob("host/lib/*/site-packages")) / "hurried.py").write_text(HURRIED)
+    command = [python, "-m", "hurried", "doctor", *names, "race-dpo", "--json"]
     done = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stderr + done.stdout
     report = json.loads(done.stdout)

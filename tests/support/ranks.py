@@ -1,10 +1,9 @@
-"""Runs many jobs in one launched pair of processes, so that the libraries are imported once."""
+"""Runs jobs on two ranks of a real `accelerate launch`, all forked from the warm Python."""
 
 import errno
-import gc
 import json
 import os
-import subprocess
+import signal
 import sys
 import threading
 import traceback
@@ -14,23 +13,40 @@ from pathlib import Path
 from unittest.mock import patch
 
 
-def run_on_ranks(recipe, tasks, folder):
+def train_on_ranks(python, prepared):
+    """`train_in_subprocess`, with the launcher and its ranks as forks of the warm Python."""
+    _launch(python, "-c", f"from {__name__} import _train; _train()", prepared.job().model_dump_json())
+    return prepared.run.finished_training()
+
+
+def run_on_ranks(python, recipe, tasks, folder):
     """`tasks` maps a name to a job and options: `stop_after`, `watch`. Gives each name its error and what was seen."""
     from tuneyard.launch.commands import training_command
 
     listed = {name: {"job": job.model_dump(mode="json"), **options} for name, (job, options) in tasks.items()}
     (folder / "tasks.json").write_text(json.dumps(listed))
-    with training_command(recipe) as command, (folder / "ranks.log").open("w") as log:
-        path = os.pathsep.join(filter(None, [str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH")]))
-        arguments = [__name__ if word == "tuneyard.worker" else word for word in command.arguments(folder)]
-        env = os.environ | command.env | {"PYTHONPATH": path}
-        with subprocess.Popen(arguments, env=env, stdout=log, stderr=log) as launcher:
-            try:
-                launcher.wait(900)
-            finally:
-                launcher.terminate()
-    assert launcher.returncode == 0, (folder / "ranks.log").read_text()[-6000:]
+    with training_command(recipe) as command:
+        _, *arguments = (__name__ if word == "tuneyard.worker" else word for word in command.arguments(folder))
+        _launch(python, *arguments, env=command.env)
     return json.loads((folder / "seen.json").read_text())
+
+
+def _launch(python, *arguments, env=None):
+    ended = python.run(*arguments, cwd=Path.cwd(), env=env, preludes=[f"{__name__}:as_a_rank"])
+    assert ended.code == 0, (ended.out + ended.err)[-6000:]
+
+
+def as_a_rank():
+    """A rank whose peer is lost would wait for half an hour."""
+    signal.alarm(900)
+
+
+def _train():
+    from support.steps import Prepared
+    from tuneyard.worker.jobs import TrainJob
+
+    job = TrainJob.model_validate_json(sys.argv[1])
+    Prepared(job.recipe, job.start, job.data, job.run).train_in_subprocess()
 
 
 @contextmanager
@@ -109,17 +125,14 @@ def _full_disk(seen):
 
 
 def _main(folder):
-    gc.disable()
     from pydantic import TypeAdapter
 
     from support.steps import Channel
     from tuneyard.errors import Interrupted, UserError
-    from tuneyard.training import final_model, session  # noqa: F401
+    from tuneyard.training import final_model
     from tuneyard.worker.__main__ import run_job
     from tuneyard.worker.jobs import Job
 
-    gc.freeze()
-    gc.enable()
     # Even a tiny model then takes several files.
     final_model.BYTES_A_FILE = 200_000
     watchers = {"reductions": _watch_reductions, "weights": _watch_weights}

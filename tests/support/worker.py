@@ -13,7 +13,7 @@ def eventually(look, seconds=300):
     deadline = time.monotonic() + seconds
     while not (found := look()):
         assert time.monotonic() < deadline, f"nothing came of it in {seconds} s"
-        time.sleep(0.5)
+        time.sleep(0.25)
     return found
 
 

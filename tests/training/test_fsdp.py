@@ -125,7 +125,7 @@ class Runs:
 
 
 @pytest.fixture(scope="module")
-def runs(tmp_path_factory):
+def runs(tmp_path_factory, warm_python):
     root, runs, tasks = tmp_path_factory.mktemp("fsdp"), Runs(), {}
 
     def add(name, *case, **options):
@@ -159,7 +159,7 @@ def runs(tmp_path_factory):
     add("deep", "sft", f"model.name={deep}", "train.max_steps=1", "lora.r=1", "lora.target_modules=[q_proj]")
     tasks["deep"][1]["watch"] = "weights"
     tasks["deep, scoring"] = runs.sharded["deep"].scoring_job(), {"watch": "weights"}
-    runs.seen = run_on_ranks(runs.sharded["full"].recipe, tasks, root)
+    runs.seen = run_on_ranks(warm_python, runs.sharded["full"].recipe, tasks, root)
     for prepared in runs.alone.values():
         prepared.train()
     return runs

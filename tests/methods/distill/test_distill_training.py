@@ -149,7 +149,9 @@ def test_a_run_on_another_base_teaches_under_the_prompt_that_it_was_trained_with
             assert taught.state.log_history[0]["loss"] == pytest.approx(expected, rel=1e-4)
 
 
-def test_a_run_stopped_in_its_second_epoch_ends_bit_for_bit_and_two_processes_agree(distill_recipe, tmp_path):
+def test_a_run_stopped_in_its_second_epoch_ends_bit_for_bit_and_two_processes_agree(
+    distill_recipe, tmp_path, warm_python
+):
     write_rows(tmp_path / "held.jsonl", colour_rows(3, first=50))
     common = f"train.num_train_epochs=2 train.eval_steps=2 train.keep=last data.validation={tmp_path}/held.jsonl"
     rows = colour_rows(7)  # the last step of an epoch has one prompt, so one process has none
@@ -171,7 +173,8 @@ def test_a_run_stopped_in_its_second_epoch_ends_bit_for_bit_and_two_processes_ag
     for strategy, names in (("ddp", ["lora"]), ("fsdp", list(cases))):
         compute = ["compute.processes=2", f"compute.strategy={strategy}", f"output_dir={tmp_path / strategy}"]
         runs = {name: prepare(distill_recipe(*cases[name].split(), *compute, rows=rows)) for name in names}
-        seen = run_on_ranks(runs["lora"].recipe, {name: (one.job(), {}) for name, one in runs.items()}, tmp_path)
+        tasks = {name: (one.job(), {}) for name, one in runs.items()}
+        seen = run_on_ranks(warm_python, runs["lora"].recipe, tasks, tmp_path)
         for name, two in runs.items():
             assert seen[name]["error"] is None
             assert relative_error(two.weights(), whole[name].weights()) < 1e-4

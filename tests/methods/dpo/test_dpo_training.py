@@ -12,6 +12,7 @@ from peft import LoraConfig, PeftModel
 from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedModel
 from trl import DPOConfig, DPOTrainer
 
+from support.ranks import train_on_ranks
 from support.steps import prepare, relative_error, weights_in
 from support.tiny import CHATML, colour_rows, make_tokenizer, save_model
 from tuneyard.errors import Interrupted, UserError
@@ -147,11 +148,11 @@ def test_a_prompt_is_computed_once_and_gives_the_padded_gradient(dpo_recipe):
     assert shared.cost.computed_tokens < length + 30 and padded.cost.computed_tokens > 2 * length
 
 
-def test_two_processes_with_unequal_shares_train_as_one(dpo_recipe, colour_pairs):
+def test_two_processes_with_unequal_shares_train_as_one(dpo_recipe, colour_pairs, warm_python):
     # Steps of three pairs, and a last one of a single pair.
     overrides, rows = ("train.batch_size=3", "train.optim=sgd", "train.learning_rate=0.1"), colour_pairs(7)
     two = prepare(dpo_recipe(*overrides, "compute.processes=2", rows=rows))
-    assert ", 2 × " in two.train_in_subprocess().hardware
+    assert ", 2 × " in train_on_ranks(warm_python, two).hardware
     one = prepare(
         dpo_recipe(*overrides, f"output_dir={two.run.release_line.folder.parent.parent / 'alone'}", rows=rows)
     )

@@ -8,6 +8,7 @@ from peft import LoraConfig, PeftModel
 from transformers import AutoModelForCausalLM, AutoTokenizer
 from trl import GRPOConfig, GRPOTrainer
 
+from support.ranks import train_on_ranks
 from support.steps import prepare, relative_error, weights_in
 from support.tiny import colour_rows, write_rows
 from tuneyard.errors import Interrupted, UserError
@@ -157,7 +158,7 @@ def at_first(completion_ids, trainer_state, **kwargs):
     assert [row["frac_reward_zero_std"] for row in history(ours)] == [0, 1, 1]
 
 
-def test_a_run_stopped_in_its_second_epoch_ends_bit_for_bit_and_two_processes_agree(grpo_recipe, tmp_path):
+def test_a_run_stopped_in_its_second_epoch_ends_bit_for_bit_and_two_processes_agree(grpo_recipe, tmp_path, warm_python):
     write_rows(tmp_path / "held.jsonl", colour_rows(3, first=50))
     settings = (
         "train.num_train_epochs=2 grpo.beta=0.1 train.eval_steps=2 train.keep=last grpo.rewards=own:even_pictures"
@@ -173,7 +174,7 @@ def test_a_run_stopped_in_its_second_epoch_ends_bit_for_bit_and_two_processes_ag
     assert history(stopped) == history(whole)
 
     two = prepare(grpo_recipe(*settings, "compute.processes=2", rows=rows), fresh=True)
-    two.train_in_subprocess()
+    train_on_ranks(warm_python, two)
     assert relative_error(two.weights(), whole.weights()) < 1e-4
     for column in ("reward", "eval_reward", "loss", "grad_norm", "kl", "entropy"):
         ours, expected = ([row.get(column, 0) for row in history(run)] for run in (two, whole))

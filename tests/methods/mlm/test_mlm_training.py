@@ -7,6 +7,7 @@ import pytest
 import torch
 from transformers import AutoModelForMaskedLM, AutoTokenizer, Trainer, TrainingArguments
 
+from support.ranks import train_on_ranks
 from support.steps import prepare, relative_error, weights_in
 from tuneyard.errors import Interrupted, UserError
 from tuneyard.methods.loading import starting_model
@@ -60,12 +61,12 @@ def test_packed_rows_in_16_bits_follow_float32(mlm_recipe):
     assert logged(half, "grad_norm") == pytest.approx(logged(full, "grad_norm"), rel=0.05)
 
 
-def test_two_processes_give_the_weights_of_one(mlm_recipe):
+def test_two_processes_give_the_weights_of_one(mlm_recipe, warm_python):
     one = prepare(mlm_recipe(*SGD, "compute.activation_checkpointing=true"))
     start = one.trainer().model.state_dict()
     one.train()
     two = prepare(mlm_recipe(*SGD, "compute.processes=2"), fresh=True)
-    assert "2 ×" in two.train_in_subprocess().hardware
+    assert "2 ×" in train_on_ranks(warm_python, two).hardware
     assert relative_error(change(two.weights(), start), change(one.weights(), start)) < 1e-4
     assert logged(two, "eval_masked_accuracy") == pytest.approx(logged(one, "eval_masked_accuracy"))
 

@@ -9,6 +9,7 @@ from peft import AutoPeftModelForCausalLM, LoraConfig
 from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig, pipeline
 from trl import SFTConfig, SFTTrainer
 
+from support.ranks import train_on_ranks
 from support.steps import prepare, relative_error, weights_in
 from support.tiny import COLOURS, colour_rows, make_model, make_tokenizer, save_model, write_rows
 from tuneyard.errors import Interrupted, TuneyardError, UserError
@@ -74,7 +75,7 @@ def test_several_steps_end_at_stock_trls_weights(sft_recipe, tiny_llama, tmp_pat
     assert relative_error(ours.weights(), weights_in(tmp_path / "trl")) < 1e-5
 
 
-def test_uneven_answers_give_one_result_however_a_step_is_cut_and_on_two_processes(sft_recipe):
+def test_uneven_answers_give_one_result_however_a_step_is_cut_and_on_two_processes(sft_recipe, warm_python):
     # Plain SGD without clipping, since Adam would hide a wrongly scaled gradient. The last step has one row.
     settings = (*NO_SPLITS, "train.batch_size=4", "train.optim=sgd", "train.max_grad_norm=0", "train.learning_rate=0.5")
 
@@ -86,7 +87,7 @@ def test_uneven_answers_give_one_result_however_a_step_is_cut_and_on_two_process
     single = run("single", "compute.micro_batch_tokens=1", "compute.activation_checkpointing=true")
     single.train()
     two = run("two", "compute.processes=2")
-    assert "2 ×" in two.train_in_subprocess().hardware
+    assert "2 ×" in train_on_ranks(warm_python, two).hardware
     for other in (single, two):
         assert history(other, "grad_norm") == pytest.approx(history(whole, "grad_norm"), rel=1e-5)
         assert history(other, "loss") == pytest.approx(history(whole, "loss"), rel=1e-5)

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 
+from support.ranks import train_on_ranks
 from support.speech import speech_recipe
 from support.steps import prepare, relative_error
 from support.tiny import make_model, save_model
@@ -101,11 +102,11 @@ def test_a_trained_model_is_trained_further(trained, kind, tmp_path):
         prepare(speech_recipe(tmp_path, *start, "data.codebook_size=32"))
 
 
-def test_a_step_is_the_same_however_it_is_cut_and_on_two_processes(tmp_path, tiny_llama):
+def test_a_step_is_the_same_however_it_is_cut_and_on_two_processes(tmp_path, tiny_llama, warm_python):
     def update(*overrides, processes=1):
         recipe = speech_recipe(tmp_path, tiny_llama, *SGD, *overrides, f"compute.processes={processes}")
         run = prepare(recipe, fresh=True)
-        run.train() if processes == 1 else run.train_in_subprocess()
+        run.train() if processes == 1 else train_on_ranks(warm_python, run)
         # LoRA's B starts at zero, so it holds nothing but the updates.
         return {name: values for name, values in run.weights().items() if "lora_B" in name or "bias" in name}
 

@@ -7,6 +7,7 @@ import torch
 from peft import PeftModel
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
+from support.ranks import train_on_ranks
 from support.steps import prepare, relative_error, weights_in
 from support.tiny_vlm import FAMILIES, mixed_rows, picture_rows, stock_inputs, stock_loss, vlm_recipe
 from tuneyard.errors import Interrupted, UserError
@@ -54,14 +55,14 @@ def test_a_step_is_the_stock_models_gradient_however_it_is_cut(tmp_path, family,
             assert relative_error(own, {name: stock.get_parameter(name).grad for name in own}) < 1e-4
 
 
-def test_two_processes_train_the_tower_alike_when_one_has_only_text(tmp_path):
+def test_two_processes_train_the_tower_alike_when_one_has_only_text(tmp_path, warm_python):
     rows = mixed_rows(tmp_path)[2:4]
     settings = ["model.freeze_vision=false", *ONE_SGD_STEP, "train.max_steps=3", "train.learning_rate=0.05"]
     settings += [f"data.validation={tmp_path}/rows.jsonl", "evaluate.validation_rows=1", "train.keep=last"]
     one = prepare(vlm_recipe(tmp_path, "qwen", rows, *settings))
     one.train()
     two = prepare(vlm_recipe(tmp_path, "qwen", rows, *settings, "compute.processes=2"), fresh=True)
-    two.train_in_subprocess()
+    train_on_ranks(warm_python, two)
     for vision in (False, True):
         own = [
             {k: v for k, v in run.weights().items() if "lora_B" in k and in_vision(k) == vision} for run in (two, one)

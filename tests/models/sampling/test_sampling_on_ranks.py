@@ -1,8 +1,6 @@
 """Two real ranks, under DDP and FSDP, held to one process. Run as a script, this file is one of the ranks."""
 
 import json
-import os
-import subprocess
 import sys
 from pathlib import Path
 
@@ -19,6 +17,11 @@ from tuneyard.models.sharding import Sharder, is_sharded
 PROMPTS = [[*range(20, 60), 100 + row // 3] for row in range(9)]
 # The rows of each rank in two calls, as in two turns of a rollout. In the second, a rank has none.
 CALLS = [([0, 1, 2, 3], [4]), ([], [5, 6, 7, 8])]
+BOTH_RANKS = """
+import subprocess, sys
+ranks = [subprocess.Popen([sys.executable, sys.argv[1], str(rank)]) for rank in range(2)]
+print([rank.wait() for rank in ranks])
+"""
 
 
 def policy(wrapping, lora):
@@ -38,14 +41,9 @@ def answers(model, rows, share_prefixes=True):
     return {str(row): one.tokens for row, one in zip(rows, samples, strict=True)}
 
 
-def test_rows_split_over_wrapped_and_sharded_ranks_get_the_answers_of_one_process(tmp_path):
-    env = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "OMP_NUM_THREADS": "1"}
-    ranks = [subprocess.Popen([sys.executable, __file__, str(rank), tmp_path], env=env) for rank in range(2)]
-    try:
-        assert [rank.wait(600) for rank in ranks] == [0, 0]
-    finally:
-        for rank in ranks:
-            rank.kill()
+def test_rows_split_over_wrapped_and_sharded_ranks_get_the_answers_of_one_process(tmp_path, warm_python):
+    ended = warm_python.run("-c", BOTH_RANKS, __file__, cwd=tmp_path, preludes=["support.ranks:as_a_rank"])
+    assert ended.out.splitlines()[-1:] == ["[0, 0]"], ended.err
     first, second = (json.loads((tmp_path / f"{rank}.json").read_text()) for rank in range(2))
     adapted, full = (answers(policy(None, lora), range(9)) for lora in (True, False))
     assert [one | other for one, other in zip(first, second, strict=True)] == [adapted, adapted, full, full]
@@ -72,4 +70,4 @@ def run_rank(rank, folder):
 
 
 if __name__ == "__main__":
-    run_rank(int(sys.argv[1]), Path(sys.argv[2]))
+    run_rank(int(sys.argv[1]), Path.cwd())
