@@ -11,7 +11,6 @@ import openai
 import pytest
 
 from support.engines import needs_engines
-from support.killer import without_prefects_engine
 from support.services import service
 from support.worker import eventually
 from tuneyard.cli.serve import _listener
@@ -74,9 +73,8 @@ def answers_as_evaluation_did(client, result):
 
 
 def test_a_client_gets_the_scored_answers_through_a_release_a_broken_one_and_a_rollback(
-    sft_recipe, inline_jobs, served, tuneyard, monkeypatch
+    sft_recipe, plain_flows, served, tuneyard
 ):
-    without_prefects_engine(monkeypatch.setattr)
     red = sft_flow(sft_recipe(*SETTINGS, rows=rows("red")))
     blue = sft_flow(sft_recipe(*SETTINGS, "gate.approval=manual", rows=rows("blue")))
     broken = sft_flow(sft_recipe(*SETTINGS, *UNTAUGHT, rows=rows("blue")))
@@ -111,8 +109,7 @@ def test_a_client_gets_the_scored_answers_through_a_release_a_broken_one_and_a_r
 
 
 @needs_engines
-def test_llama_cpp_serves_a_release_that_has_no_file_with_its_tool_calls(sft_recipe, inline_jobs, served, monkeypatch):
-    without_prefects_engine(monkeypatch.setattr)
+def test_llama_cpp_serves_a_release_that_has_no_file_with_its_tool_calls(sft_recipe, plain_flows, served):
     red = sft_flow(sft_recipe(*SETTINGS, rows=rows("red")))
     with served(red.run_dir.parent, "--engine", "llama.cpp") as (client, log):
         answers_as_evaluation_did(client, red)
@@ -120,8 +117,7 @@ def test_llama_cpp_serves_a_release_that_has_no_file_with_its_tool_calls(sft_rec
 
 
 @needs_engines
-def test_ollama_serves_the_file_that_passed_the_gate(sft_recipe, inline_jobs, served, monkeypatch):
-    without_prefects_engine(monkeypatch.setattr)
+def test_ollama_serves_the_file_that_passed_the_gate(sft_recipe, plain_flows, served):
     result = sft_flow(sft_recipe(*LEARN, "export.format=gguf", "evaluate.max_rows=10"))
     run = Run(result.run_dir)
     scored = run.scores(run.evaluation().after).rows
