@@ -8,7 +8,7 @@ import sys
 import threading
 import traceback
 import weakref
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from unittest.mock import patch
 
@@ -37,8 +37,12 @@ def _launch(python, *arguments, env=None):
 
 
 def as_a_rank():
-    """A rank whose peer is lost would wait for half an hour."""
+    """A prelude for each process of a launch."""
+    # One whose peer is lost would wait for half an hour.
     signal.alarm(900)
+    # On busy cores, each collective takes two to three times as long if gloo's threads may interrupt one another.
+    with suppress(OSError):
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 def _train():

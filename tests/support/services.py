@@ -1,5 +1,6 @@
 """Runs `tuneyard ui` or `tuneyard serve` as a fork of the warm Python, so that what it starts imports nothing again."""
 
+import multiprocessing.util
 import os
 import signal
 import subprocess
@@ -13,7 +14,10 @@ import psutil
 
 from .worker import eventually
 
-_PRELUDES = [f"{__name__}:{name}" for name in ("_read_settings", "_fork_in_place_of_exec", "_fork_python_engines")]
+_PRELUDES = [
+    f"{__name__}:{name}"
+    for name in ("_read_settings", "_fork_in_place_of_exec", "_fork_python_engines", "_fork_in_place_of_spawning")
+]
 
 
 @dataclass
@@ -81,3 +85,14 @@ def _fork_python_engines():
         return subprocess.Popen(command[command.index(sys.executable) if sys.executable in command else 0 :], **options)
 
     engines.subprocess = SimpleNamespace(**vars(subprocess) | {"Popen": popen})
+
+
+def _fork_in_place_of_spawning():
+    """`transformers serve` keeps its model in a process that `multiprocessing` spawns."""
+    children = []  # a Popen that is dropped may take the exit code that `multiprocessing` waits for
+
+    def spawn(program, arguments, files):
+        children.append(subprocess.Popen([sys.executable, *arguments[arguments.index("-c") :]], pass_fds=files))
+        return children[-1].pid
+
+    multiprocessing.util.spawnv_passfds = spawn
