@@ -3,9 +3,10 @@
 import gc
 import os
 import tempfile
+from importlib import import_module
+from importlib.util import find_spec
 from pathlib import Path
 
-import certifi
 import pytest
 
 from support.servers import unused_port
@@ -13,12 +14,13 @@ from support.servers import unused_port
 # Before Prefect and the model libraries are imported. The port is unused until a test asks for `prefect_server`.
 _home = tempfile.TemporaryDirectory(prefix="tuneyard-tests-")
 # Each client of Prefect's would read all the root certificates, which takes longer than its request.
-_certificate = Path(_home.name, "one-root.pem")
-_certificate.write_text("".join(certifi.contents().partition("-----END CERTIFICATE-----\n")[:2]), encoding="utf-8")
+if find_spec("certifi"):  # a host with only the model libraries runs the GPU tests without it
+    _first_root = "".join(import_module("certifi").contents().partition("-----END CERTIFICATE-----\n")[:2])
+    (_certificate := Path(_home.name, "one-root.pem")).write_text(_first_root, encoding="utf-8")
+    os.environ["PREFECT_API_SSL_CERT_FILE"] = str(_certificate)
 os.environ.update(
     PREFECT_HOME=_home.name,
     PREFECT_API_URL=f"http://127.0.0.1:{unused_port()}/api",
-    PREFECT_API_SSL_CERT_FILE=str(_certificate),
     WANDB_CONFIG_DIR=_home.name,
     WANDB_CACHE_DIR=_home.name,
     OMP_NUM_THREADS="1",
