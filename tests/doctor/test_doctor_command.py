@@ -17,9 +17,14 @@ from tuneyard.doctor.results import Check
 from tuneyard.launch.leases import leased_gpus
 
 TESTS = Path(__file__).parents[1]
-# The command, where stock TRL tries one variant. Left alone, it searches for 15 seconds.
+# The command, where the race has two steps and stock TRL tries one variant. Left alone, it searches for 15 seconds.
 HURRIED = """
-def race(*arguments):
+def ours(*arguments):
+    from tuneyard.doctor import race
+    race._FEWEST_STEPS = race._MOST_TINY_STEPS = 2
+    return race.run(*arguments)
+
+def stock(*arguments):
     from tuneyard.doctor import race_stock
     race_stock._CPU_SEARCH_SECONDS = 0
     return race_stock.run(*arguments)
@@ -27,7 +32,8 @@ def race(*arguments):
 if __name__ == "__main__":
     from dataclasses import replace
     from tuneyard.cli import doctor, main
-    doctor.CHECKS = [replace(check, function="hurried:race") if check.stock else check for check in doctor.CHECKS]
+    own = {"tuneyard.doctor.race:run": "hurried:ours", "tuneyard.doctor.race_stock:run": "hurried:stock"}
+    doctor.CHECKS = [replace(check, function=own.get(check.function, check.function)) for check in doctor.CHECKS]
     main.main()
 """
 
