@@ -9,7 +9,6 @@ import pytest
 
 from support.chat_server import Response, chat_server
 from support.engines import needs_engines
-from support.killer import without_prefects_engine
 from support.steps import prepare
 from support.tiny import COLOURS, colour_rows, make_tokenizer, save_model, write_colours, write_rows
 from tuneyard.data.chat.parsing import CHATML
@@ -42,8 +41,7 @@ def trained(tmp_path_factory, tiny_llama):
 
 
 @pytest.fixture
-def quickly(tuneyard, inline_jobs, monkeypatch):
-    without_prefects_engine(monkeypatch.setattr)
+def quickly(tuneyard, plain_flows):
     return tuneyard
 
 

@@ -7,7 +7,6 @@ import sys
 import pytest
 
 from support.engines import needs_engines
-from support.killer import without_prefects_engine
 from support.tiny import colour_rows, save_model
 from tuneyard.errors import UserError
 from tuneyard.flows import pipeline, sft_flow
@@ -22,10 +21,7 @@ from tuneyard.tasks.rollback import roll_back
 LEARNS = ("lora.enabled=false", "train.max_steps=50", "train.learning_rate=0.005")
 GGUF, REPO = "export.format=gguf", "tester/colours"
 
-
-@pytest.fixture(autouse=True)
-def _plain_calls(monkeypatch, inline_jobs):
-    without_prefects_engine(monkeypatch.setattr)
+pytestmark = pytest.mark.usefixtures("plain_flows")
 
 
 def quantiser_that_mutes_the_layers(name, command, *rest):

@@ -12,7 +12,7 @@ from importlib import import_module
 import psutil
 import pytest
 
-from support.killer import NO_PREFECT, without_a_server, without_drawing, without_prefects_engine
+from support.killer import NO_PREFECT
 from support.s3_server import SECRET_KEY, s3_server
 from support.steps import prepare
 from support.tiny import COLOURS, colour_rows, write_rows
@@ -46,10 +46,7 @@ main(sys.argv[1:])
 
 
 @pytest.fixture
-def s3(monkeypatch, inline_jobs):
-    without_prefects_engine(monkeypatch.setattr)
-    without_a_server(monkeypatch.setattr)
-    without_drawing(monkeypatch.setattr)
+def s3(monkeypatch, plain_flows):
     with s3_server(monkeypatch) as server:
         yield server
 

@@ -83,6 +83,8 @@ def plain_flows(monkeypatch, inline_jobs):
 
     for leave_out in (without_prefects_engine, without_a_server, without_drawing):
         leave_out(monkeypatch.setattr)
+    # Only a power cut would tell the difference, and a run waits for the disk dozens of times.
+    monkeypatch.setattr(os, "fsync", lambda descriptor: None)
 
 
 @pytest.fixture
