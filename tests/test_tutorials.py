@@ -95,6 +95,7 @@ def test_tickets_are_classified_and_each_class_is_scored(first_tutorial):
 
 def test_tool_calls_are_trained_and_scored(reader, plain_flows):
     reader.replacements["\ngate:\n"] = LENIENT_GATE
+    reader.replacements["num_train_epochs: 3"] = "num_train_epochs: 1"
     reader.follow(page(2))
     assert "[[<tool_call>" in reader.output_of("tuneyard check")
     assert {"tool_call_parses", "tool_name_match", "tool_call_match"} <= set(result_of("assistant")["metrics"]["after"])
