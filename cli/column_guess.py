@@ -5,6 +5,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 _BOOKKEEPING = {"id", "idx", "index", "uid", "uuid", "no", "date", "time", "timestamp", "created", "updated"}
+_PEOPLE = {"customer", "user", "agent"}
+_DETAILS = {"name", "first", "last", "full", "email", "phone", "assigned"}
 _NUMBER_OR_DATE = re.compile(r"[\d\s.,:/TZ+-]*")
 
 
@@ -17,14 +19,21 @@ def guess_columns(wanted: Mapping[str, str], rows: Sequence[dict[str, Any]]) -> 
     words = {name: header_words(name) for name in names}
     free = [name for name in names if not words[name] & _BOOKKEEPING]
     free.sort(key=lambda name: all(_NUMBER_OR_DATE.fullmatch(str(row.get(name, ""))) for row in rows))
+    people = [name for name in free if _names_a_person(words[name])]
+    free = [name for name in free if name not in people]
     guess = {}
     # Answers first: "Answer text" and "Reply message" also hold a word for a prompt.
     for ours in reversed(list(wanted)):
         if found := next((name for sign in wanted[ours].split() for name in free if sign in words[name]), None):
             guess[ours] = found
             free.remove(found)
-    guess |= zip([ours for ours in wanted if ours not in guess], free, strict=False)
+    guess |= zip([ours for ours in wanted if ours not in guess], free + people, strict=False)
     return {ours: guess[ours] for ours in wanted} if len(guess) == len(wanted) else {}
+
+
+def _names_a_person(words: set[str]) -> bool:
+    """Such as "Customer Name". It holds a hint word, but not what the customer wrote."""
+    return bool(words & _PEOPLE and words & _DETAILS) and words <= _PEOPLE | _DETAILS
 
 
 def header_words(name: str) -> set[str]:

@@ -14,7 +14,7 @@ from jinja2 import Template
 from .. import methods
 from ..data.files.file_kinds import are_documents
 from ..data.files.readers import read_rows
-from ..data.files.sources import find_files
+from ..data.files.sources import DataFile, find_files
 from ..data.rows import Row, parse_rows
 from ..errors import OtherMethodRow, UserError
 from ..recipes import KTORecipe
@@ -76,9 +76,18 @@ def _look_at(method: str, location: str, folder: Path, documents: bool) -> tuple
         columns, votes = guess_rated_columns(recipe, list(islice(log, ROWS_LOOKED_AT)))
         return location, columns, [votes]
     if is_read:
-        return location, {}, []
+        return location, {}, _note_on_tabs(files[0], rows[0])
     fields = [row.fields for row in islice(read_rows(files[0]), 20)]
-    return location, guess_columns(recipe.info.column_hints, fields), []
+    columns = guess_columns(recipe.info.column_hints, fields)
+    others = [name for name in fields[0] if name not in columns.values()] if columns else []
+    return location, columns, [f"The other columns are not used: {_as_yaml(others)}."] if others else []
+
+
+def _note_on_tabs(file: DataFile, first: object) -> list[str]:
+    """Excel saves a table as .txt, and without a known heading that is read as prose."""
+    if file.format == "text" and isinstance(first, Row) and "\t" in first.content.get("text", "").strip():
+        return [f"{file.name} is read as plain text, one row a line. If it is a table, give it the ending .tsv."]
+    return []
 
 
 def _as_yaml(value: object) -> str:

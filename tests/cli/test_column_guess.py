@@ -13,12 +13,30 @@ from tuneyard.recipes import SFTRecipe
         ("replyText,userText", "a,b", ["userText", "replyText"]),
         ("Nr,Datum,Frage,Antwort", "1,02.01.2024,a,b", ["Frage", "Antwort"]),
         ("review,stars", "a,5", ["review", "stars"]),
+        ("Ticket #,Customer Name,Description,Team,Assigned Agent", "1,a,b,c,d", ["Description", "Team"]),
+        ("User name,Customer,Agent", "a,b,c", ["Customer", "Agent"]),
+        ("Bio,User name", "a,b", ["Bio", "User name"]),
         ("id,note", "1,a", []),
     ],
 )
 def test_the_prompt_and_the_answer_are_found_among_ids_and_dates(header, row, expected):
     rows = [dict(zip(header.split(","), row.split(","), strict=True))]
     assert list(guess_columns(SFTRecipe.info.column_hints, rows).values()) == expected
+
+
+def test_init_names_the_columns_that_its_guess_leaves_out(tuneyard, tmp_path):
+    (tmp_path / "export.csv").write_text("Kunde;Anliegen;Abteilung\nBo;Wo ist es?;Versand\n")
+    assert 'The other columns are not used: ["Abteilung"].' in tuneyard("init", "sft", "--data", "export.csv").err
+
+
+@pytest.mark.parametrize(
+    ("text", "is_told"),
+    [("Issue\tTeam\nLate\tshipping\n", True), ("prompt\tanswer\nLate\tshipping\n", False), ("\tProse.\n", False)],
+)
+def test_init_says_when_a_table_from_excel_would_be_trained_as_prose(tuneyard, tmp_path, text, is_told):
+    (tmp_path / "saved.txt").write_text(text, encoding="utf-16")
+    outcome = tuneyard("init", "sft", "--data", "saved.txt")
+    assert (outcome.code, "give it the ending .tsv" in outcome.err) == (0, is_told)
 
 
 def test_init_points_a_preference_file_to_dpo_and_rows_takes_a_recipe(tuneyard, tmp_path):
