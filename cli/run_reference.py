@@ -3,6 +3,7 @@
 import logging
 import os
 import re
+import shlex
 from pathlib import Path
 
 from ..errors import TuneyardError, UserError
@@ -25,6 +26,7 @@ def require_run(reference: str) -> Run:
     releases = find_release_line(reference)
     run = find_run(str(releases.folder) if releases else reference)
     if run is None:
+        _refuse_untrained_recipe(reference)
         near = _similar_name(reference)
         raise UserError(
             f"{reference} is not a run.{near} Name a folder such as runs/NAME/ID, or runs/NAME for its current release."
@@ -80,7 +82,16 @@ def require_release_line(reference: str) -> ReleaseLine:
     give = "Give a recipe file, its name, or its folder such as runs/NAME."
     if folder.suffix == ".gguf" or any((folder / name).is_file() for name in _MODEL_FILES):
         raise UserError(f"{reference} is a model. {takes} {give}")
+    _refuse_untrained_recipe(reference)
     raise UserError(f"{reference} has no runs.{_similar_name(reference)} {give}")
+
+
+def _refuse_untrained_recipe(reference: str) -> None:
+    """For a reference that stands for no run, but is a recipe's file or its name."""
+    for file in (reference, *(f"{reference}{ending}" for ending in RECIPE_ENDINGS)):
+        if file.endswith(RECIPE_ENDINGS) and os.path.isfile(file):  # noqa: PTH113 (never raises)
+            elsewhere = "" if file == reference else f" If its runs are not in runs/{reference}, name {file}."
+            raise UserError(f"{reference} has no runs. Train it with `tuneyard run {shlex.quote(file)}`.{elsewhere}")
 
 
 def _similar_name(reference: str) -> str:

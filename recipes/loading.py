@@ -4,6 +4,7 @@ import codecs
 import logging
 import os
 import re
+import shlex
 from collections.abc import Sequence
 from copy import deepcopy
 from functools import lru_cache
@@ -26,12 +27,13 @@ from .fields import (
     section_of,
 )
 from .methods import recipe_class
-from .mistakes import explain
+from .mistakes import explain, nearest
 from .secrets import secret_values, with_secret_values
 
 logger = logging.getLogger(__name__)
 
 RECIPE_ENDINGS = (".yaml", ".yml")
+_DATA_ENDINGS = (".csv", ".tsv", ".jsonl", ".ndjson", ".xlsx", ".parquet", ".arrow")
 # For a recipe that only scores, whose gate may name a metric that is left out.
 WITHOUT_GATE = ("gate.metric=loss", "gate.floors={}")
 
@@ -125,10 +127,14 @@ def _read_yaml(file: Path) -> tuple[dict[str, Any], dict[str, Any]]:
     """The file's values as YAML types them, and as text."""
     if is_url(str(file)):
         raise UserError("A recipe cannot be read from a URL. Download it, and name the file.")
+    if file.suffix.lower() in _DATA_ENDINGS:
+        init = f"tuneyard init sft --data {shlex.quote(str(file))}"
+        raise UserError(f"{file} is a data file, not a recipe. `{init}` writes a recipe for it.")
     try:
         content = file.read_bytes()
     except OSError as error:
-        raise UserError(f"{file}: {error.strerror}. Name a recipe file; `tuneyard init` writes one.") from None
+        near = _similar_recipe(file) if isinstance(error, FileNotFoundError) else ""
+        raise UserError(f"{file}: {error.strerror}.{near} Name a recipe file; `tuneyard init` writes one.") from None
     try:
         utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
         text = content.decode("utf-16" if utf16 else "utf-8-sig")
@@ -150,6 +156,10 @@ def _read_yaml(file: Path) -> tuple[dict[str, Any], dict[str, Any]]:
     if not isinstance(values, dict):
         raise UserError(f"{file} holds no recipe. It needs at least model.name and data.train; see `tuneyard init`.")
     return values, texts
+
+
+def _similar_recipe(file: Path) -> str:
+    return nearest(file.name, (other.name for other in file.parent.glob("*.y*ml")), cutoff=0.7)
 
 
 @lru_cache(maxsize=32)

@@ -131,6 +131,10 @@ def test_export_merges_an_adapter_that_was_trained_elsewhere(tuneyard, tiny_llam
         (["check", "colours.yaml", "data.chat_template=absent.jinja"], "there is no file"),
         (["check", "colours.yaml", "batch_size"], "Write key=value"),
         (["predict", "absent"], "absent is not a run"),
+        (["predict", "colours"], "Train it with `tuneyard run colours.yaml`. If its runs are not in runs/colours"),
+        (["rollback", "colours.yaml"], "colours.yaml has no runs. Train it with `tuneyard run colours.yaml`.\n"),
+        (["check", "colours"], "Did you mean colours.yaml?"),
+        (["run", "rows.jsonl"], "not a recipe. `tuneyard init sft --data rows.jsonl` writes"),
         (["init", "sfft"], "Did you mean sft?"),
     ],
 )
