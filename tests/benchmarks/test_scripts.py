@@ -12,7 +12,7 @@ import pytest
 
 from support.chat_server import Response, chat_server, completion
 from support.hub_server import HubServer
-from support.killer import HUB, NO_PREFECT, TUNEYARD
+from support.killer import HUB, NO_DRAWING, NO_PREFECT, TUNEYARD
 from support.speech import save_mimi
 from support.tiny import COLOURS, colour_rows, make_tokenizer, save_model, write_colours, write_rows
 from tuneyard.store.runs import Run
@@ -57,7 +57,7 @@ def model_hub(tmp_path_factory):
 def python(warm_python, model_hub, tmp_path):
     def run(*arguments):
         env = model_hub.env | {"PYTHONPATH": str(SCRIPTS)}
-        ended = warm_python.run(*arguments, cwd=tmp_path, env=env, preludes=[HUB, NO_PREFECT])
+        ended = warm_python.run(*arguments, cwd=tmp_path, env=env, preludes=[HUB, NO_PREFECT, NO_DRAWING])
         assert (ended.code, ended.left) == (0, []), ended.err[-3000:]
         return ended.out
 
