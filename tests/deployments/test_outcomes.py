@@ -8,6 +8,7 @@ from prefect.client.schemas.filters import FlowRunFilter
 from prefect.events.actions import DoNothing
 from prefect.events.schemas.automations import AutomationCore, EventTrigger
 
+from support.killer import without_drawing
 from support.worker import eventually
 from tuneyard.errors import UserError
 from tuneyard.flows import RunResult, promote_flow, rollback_flow, sft_flow
@@ -39,10 +40,11 @@ def automation(client, name):
 
 
 def test_runs_are_told_apart_and_stay_true_and_completed_fires_once_each(
-    client, name, sft_recipe, inline_jobs, tuneyard, automation, tmp_path
+    client, name, sft_recipe, inline_jobs, tuneyard, automation, monkeypatch
 ):
     from prefect import tags
 
+    without_drawing(monkeypatch.setattr)
     completed = automation("prefect.flow-run.Completed", match_related={"prefect.resource.id": f"prefect.tag.{name}"})
     # That of docs/retraining.md.
     alerts = automation("tuneyard.model.*", "prefect.flow-run.Failed", match={"prefect.resource.name": name})

@@ -8,6 +8,7 @@ import pytest
 from prefect.blocks.system import Secret
 
 from support.chat_server import chat_server
+from support.killer import without_drawing
 from support.steps import prepare
 from support.tiny import colour_rows, write_rows
 
@@ -21,7 +22,7 @@ def plain(prediction, reference):
 
 
 def test_a_model_is_trained_judged_by_its_reward_released_and_retrained(
-    grpo_recipe, stopping_llama, tuneyard, inline_jobs, tmp_path
+    grpo_recipe, stopping_llama, tuneyard, inline_jobs, tmp_path, monkeypatch
 ):
     rows = [row if number % 2 else {"prompt": row["prompt"]} for number, row in enumerate(colour_rows(50))]
     grpo_recipe(rows=rows, code=NO_VOWELS)
@@ -48,6 +49,7 @@ def test_a_model_is_trained_judged_by_its_reward_released_and_retrained(
     (exploited,) = (warning for warning in result["warnings"] if "exploiting the reward" in warning)
     assert "vowels got worse" in exploited and exploited in report
 
+    without_drawing(monkeypatch.setattr)
     inline_jobs.clear()
     assert tuneyard("run", *command, "grpo.timeout=9").json["cached"] and not inline_jobs
     compared = tuneyard("eval", run, stopping_llama, "--json").json["models"]
