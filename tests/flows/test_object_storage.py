@@ -213,7 +213,7 @@ def test_every_command_works_from_a_machine_that_has_nothing(sft_recipe, s3, mac
         start = prepare(sft_recipe(*settings, "name=onward", f"model.adapter={adapter}")).start
         assert (start.adapter.path / WEIGHTS).read_bytes() == weights
 
-    for name, content in s3.files.cat([f"{s3.url}/{name}" for name in s3.names()]).items():
+    for name, content in s3.objects().items():
         assert SECRET_KEY.encode() not in content
         is_for_readers = name.endswith((".json", ".yaml", ".html")) and "/." not in name
         assert not is_for_readers or str(tmp_path / "machines").encode() not in content, name
