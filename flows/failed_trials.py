@@ -14,13 +14,13 @@ def stop_if_all_would_fail(entries: Sequence[Entry], space: Space, share: float)
     """Once any trial has got through this share of its steps, no error can be everyone's."""
     if all(entry.failure for entry in entries):
         raise _error(entries[0], f"All {count(len(entries), 'trial')} failed, so nothing is published.")
-    if any(share in entry.scores for entry in entries):
+    if any(reached >= share for entry in entries for reached in entry.scores):
         return
     # Models, ranks and lengths decide what fits and what is refused. Rates seldom do, and no two trials share one.
     suspects = [key for key, values in space.items() if isinstance(values, list) or values.whole]
     for alike in _by_message(entries).values():
-        tried = {key: [entry.choice[key] for entry in alike] for key in suspects}
-        if len(alike) >= _FEWEST_ALIKE and all(entry.choice[key] in tried[key] for entry in entries for key in tried):
+        tried = [[entry.choice[key] for key in suspects] for entry in alike]
+        if len(alike) >= _FEWEST_ALIKE and all([entry.choice[key] for key in suspects] in tried for entry in entries):
             raise _error(alike[0], f"{count(len(alike), 'trial')} failed in the same way, so the sweep stops.")
 
 

@@ -114,7 +114,7 @@ class TrialMaker:
         return new
 
     def _resolved(self, recipe: Recipe) -> tuple[Recipe, StartingModel]:
-        key = value_hash(recipe.model_dump(exclude={"train"}))
+        key = value_hash(recipe.model_dump(exclude={"train"}), recipe.train.optim)  # its state decides what fits
         if key not in self._models:
             try:
                 self._models[key] = resolve_model(recipe)

@@ -13,7 +13,7 @@ from ..recipes import Recipe
 from ..store.cache import fit_file, fit_log
 from ..store.files import value_hash
 from ..store.records import StartingModel
-from ..store.runs import ReleaseLine
+from ..store.runs import ReleaseLine, Run
 from ..store.temporary import temporary_folder
 from ..worker.jobs import Fit, FitJob
 from .runtime.jobs import run_jobs
@@ -48,13 +48,23 @@ def _needs_sharding(recipe: Recipe, start: StartingModel) -> bool:
     fit = known or _check_fit(recipe, start, topology)
     if fit.shortage:
         # A run that was trained on a larger machine may only be scored, judged or published here.
-        if not any(run.training() and run.info().start.base.commit == start.base.commit for run in releases.runs()):
+        if not any(_is_trained_alike(run, recipe, start) for run in releases.runs()):
             raise ModelTooLarge(fit.shortage)
         logger.warning("%s", fit.shortage)
     # A torch that cannot use the GPUs measures the CPU, and its answer must not outlast the repair.
     if not known and fit.on_gpu == bool(topology.gpus):
         fit.write(note)
     return fit.sharded and not topology.sharded
+
+
+def _is_trained_alike(run: Run, recipe: Recipe, start: StartingModel) -> bool:
+    """A smaller run excuses nothing: a sweep must refuse the same trials after one has finished as before."""
+    same_model = run.training() is not None and run.info().start.base.commit == start.base.commit
+    return same_model and _what_takes_memory(run.recipe()) == _what_takes_memory(recipe)
+
+
+def _what_takes_memory(recipe: Recipe) -> tuple[object, ...]:
+    return recipe.lora.enabled and recipe.lora.r, recipe.model.quantization, recipe.train.optim
 
 
 def _fit_key(recipe: Recipe, start: StartingModel, topology: Topology) -> str:

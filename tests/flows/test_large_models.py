@@ -8,13 +8,14 @@ import torch
 from huggingface_hub import try_to_load_from_cache
 from transformers import AutoConfig
 
-from support.steps import Channel
+from support.steps import Channel, prepare
 from support.tiny import make_tokenizer
 from tuneyard.errors import UserError
 from tuneyard.flows import sft_flow
 from tuneyard.models import hardware
 from tuneyard.tasks.resolve_model import resolve_model
 from tuneyard.worker import fit
+from tuneyard.worker.jobs import Fit
 
 RECIPE_70B = Path(__file__).parents[2] / "examples" / "sft" / "gpu" / "llama-70b.yaml"
 LLAMA_70B = {"hidden_size": 8192, "intermediate_size": 28672, "num_hidden_layers": 80, "num_attention_heads": 64}
@@ -104,6 +105,17 @@ def test_the_fit_is_checked_once_for_the_same_recipe_and_machine(inline_jobs, sf
     monkeypatch.setattr(hardware, "memory_bytes", lambda device: 256 * 10**9)
     monkeypatch.setattr("tuneyard.tasks.resolve_model.usable_memory", lambda: 256 * 10**9)
     assert resolve_model(recipe)[0].compute.strategy == "auto"
+
+
+def test_only_a_trained_run_of_the_same_size_excuses_a_model_that_does_not_fit(sft_recipe, monkeypatch):
+    prepare(sft_recipe("train.max_steps=1", "lora.r=2")).train()
+    too_large = Fit(shortage="It needs 99 GB.", sharded=False, on_gpu=False)
+    monkeypatch.setattr("tuneyard.tasks.resolve_model.has_large_model", lambda start: True)
+    monkeypatch.setattr("tuneyard.tasks.resolve_model._check_fit", lambda *_: too_large)
+    assert inspect.unwrap(resolve_model)(sft_recipe("lora.r=2"))[0].lora.r == 2
+    for larger in (["lora.r=64"], ["lora.r=2", "lora.enabled=false"], ["lora.r=2", "train.optim=adafactor"]):
+        with pytest.raises(UserError, match="99 GB"):
+            inspect.unwrap(resolve_model)(sft_recipe(*larger))
 
 
 def test_a_fit_is_not_remembered_while_torch_cannot_use_the_gpus(sft_recipe, tmp_path, monkeypatch):

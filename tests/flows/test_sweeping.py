@@ -152,6 +152,15 @@ def test_the_one_choice_that_fits_wins_however_many_fail_before_it(sweep, small)
     assert said in Page(render_sweep(search, Maker(space).space, "")).words("warnings")
 
 
+@pytest.mark.parametrize("small", [(2, 4), (2, 8), (16, 4), (16, 8)])
+def test_the_one_combination_that_fits_wins_although_each_of_its_values_failed_in_another(sweep, small):
+    def curve(recipe, share):
+        return 1.0 if (recipe.lora.r, recipe.train.batch_size) == small else TuneyardError("It does not fit in memory.")
+
+    search = sweep(curve, "sweep.space={lora.r: [2, 16], train.batch_size: [4, 8]}")
+    assert search.trials[search.winner - 1].settings == {"lora.r": small[0], "train.batch_size": small[1]}
+
+
 def test_a_leader_that_fails_late_is_replaced_and_the_report_says_that_the_recipes_own_failed(sweep):
     def curve(recipe, share):
         is_late = share == 1 and recipe.seed in (Maker().recipe.seed, 101)
