@@ -24,8 +24,8 @@ def prompt_defaults(run: Run) -> PromptDefaults:
 
 
 def export_defaults(run: Run, folder: Path) -> None:
-    if (defaults := prompt_defaults(run)) != PromptDefaults():
-        ExportedDefaults(**dict(defaults)).save_in(folder)
+    """Also when there are none, so that a comparison does not give it another run's."""
+    ExportedDefaults(**dict(prompt_defaults(run))).save_in(folder)
 
 
 def exported_defaults(folder: Path) -> PromptDefaults | None:

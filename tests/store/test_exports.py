@@ -8,7 +8,8 @@ from tuneyard.cli.export_gguf import export_and_show
 from tuneyard.errors import UserError
 from tuneyard.launch.serving import _llama_cpp
 from tuneyard.store.exports import EngineResult, GGUFExport, GGUFFolder, checked_gguf, gguf_damage, link_release
-from tuneyard.store.records import Check
+from tuneyard.store.prompt_defaults import export_defaults, exported_defaults
+from tuneyard.store.records import Check, PromptDefaults
 from tuneyard.store.runs import Run
 
 ANSWERS = EngineResult(engine="llama-server", rows=50, agreement=0.98, metrics={})
@@ -81,3 +82,12 @@ def test_an_exported_folder_is_asked_with_the_system_prompt_of_its_run(sft_recip
     # As an earlier version wrote it. A run that started from that folder must keep its id after a new export.
     older = shutil.copytree("out", ours.run.merged_model, ignore=shutil.ignore_patterns("prompt_defaults.json"))
     assert is_told(older) and pinned(older) == pinned(tmp_path / "out")
+
+
+def test_an_export_of_a_run_without_a_system_prompt_says_that_it_has_none(sft_recipe, tmp_path):
+    from support.steps import prepare
+
+    (out := tmp_path / "out").mkdir()
+    assert exported_defaults(out) is None
+    export_defaults(prepare(sft_recipe("data.system_prompt=null")).run, out)
+    assert exported_defaults(out) == PromptDefaults()
