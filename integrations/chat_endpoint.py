@@ -39,8 +39,7 @@ _LOOPBACK = ("localhost", "127.0.0.1", "::1")
 _OPENAI = "https://api.openai.com/v1"
 # Values of finish_reason: the server failed part of the way, or it cut the answer short.
 _FAILED = re.compile("error|abort|cancel|insufficient_system_resource", re.IGNORECASE)
-# Ollama gives null when it breaks off an answer that repeats one token.
-_CUT = ("length", "model_length", "max_tokens", "content_filter", None)
+_CUT = ("length", "model_length", "max_tokens", "content_filter")
 
 
 class Endpoint(Record):
@@ -252,7 +251,9 @@ class ChatClient:
         if error or _FAILED.search(reason):
             cause = (error.get("message") if isinstance(error, dict) else error) or f'finish_reason is "{reason}"'
             raise _Busy(f"{self.endpoint} failed while it answered: {self._quoted(str(cause))}")
-        return _reply(choice)
+        # Ollama gives no reason when it breaks off an answer that repeats one token. Some servers never give one.
+        broken_off = completion.get("system_fingerprint") == "fp_ollama" and not choice.get("finish_reason")
+        return _reply(choice | {"finish_reason": "length"} if broken_off else choice)
 
     def body(self, request: ChatRequest) -> dict[str, Any]:
         limit = "max_completion_tokens" if "max_tokens" in self._unsupported else "max_tokens"
@@ -364,7 +365,7 @@ def _reply(choice: dict[str, Any]) -> Reply:
         message["content"] += "\n".join(json.dumps(function, ensure_ascii=False) for function in written)
     elif calls:
         message["tool_calls"] = calls
-    return Reply(message=message, stopped=choice.get("finish_reason", "stop") not in _CUT)
+    return Reply(message=message, stopped=choice.get("finish_reason") not in _CUT)
 
 
 def _read_call(function: dict[str, Any]) -> dict[str, Any] | None:

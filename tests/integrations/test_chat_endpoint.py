@@ -66,9 +66,10 @@ def test_a_call_that_was_cut_short_is_text_and_did_not_stop():
     assert not reply.stopped and "tool_calls" not in reply.message and "weather" in reply.message["content"]
 
 
-def test_an_answer_that_the_server_broke_off_without_a_reason_did_not_stop():
-    with chat_server(in_turn(completion("no no no", None))) as server, client(server) as chat:
-        assert not chat.ask(HELLO).stopped
+def test_an_answer_without_a_finish_reason_was_broken_off_only_if_ollama_gave_it():
+    answers = completion("no no no", None, system_fingerprint="fp_ollama"), completion("Hi", None)
+    with chat_server(in_turn(*answers)) as server, client(server) as chat:
+        assert [chat.ask(HELLO).stopped for _ in answers] == [False, True]
 
 
 def test_faults_that_may_pass_are_retried_after_the_wait_that_the_server_asks():

@@ -16,10 +16,10 @@ class Response:
     headers: dict = field(default_factory=dict)
 
 
-def completion(message, finish_reason="stop"):
+def completion(message, finish_reason="stop", **fields):
     message = {"content": message} if isinstance(message, str) else message
     choice = {"index": 0, "message": {"role": "assistant"} | message, "finish_reason": finish_reason}
-    return Response(200, {"object": "chat.completion", "choices": [choice]})
+    return Response(200, {"object": "chat.completion", "choices": [choice]} | fields)
 
 
 class ChatServer(ThreadingHTTPServer):
