@@ -9,7 +9,6 @@ _NEUTRAL: dict[str, tuple[Any, ...]] = {
     "n": (1,),
     "best_of": (1,),
     "echo": (False,),
-    "frequency_penalty": (0,),
     "logit_bias": ({},),
     "logprobs": (False,),
     "presence_penalty": (0,),
@@ -50,8 +49,7 @@ TRANSFORMERS = Quirks(
 )
 LLAMA_CPP = Quirks(ignored_without_chat=("best_of", "echo", "suffix"), ignores_named_tool=True, runs_gguf=True)
 OLLAMA = Quirks(
-    # Of its two runners, the one for newer architectures has no penalties.
-    ignored=("n", "best_of", "echo", "frequency_penalty", "logit_bias", "presence_penalty", "tool_choice"),
+    ignored=("n", "best_of", "echo", "logit_bias", "tool_choice"),
     ignored_without_chat=("logprobs",),
     runs_gguf=True,
     cuts_long_prompts=True,

@@ -13,6 +13,7 @@ import httpx
 
 from ..data.cores import usable_cores
 from ..errors import TuneyardError, UserError
+from ..models.modelfile import corrected_parameters
 from .leases import leased_port
 from .processes import ProcessTree
 
@@ -108,8 +109,8 @@ def ollama_create(ollama: Server, name: str, modelfile: Path, log: Path) -> None
 def ollama_import(ollama: Server, name: str, modelfile: Path, log: Path) -> None:
     """As a user would, and then with a number of threads, which its OpenAI routes do not take."""
     ollama_create(ollama, "as-written", modelfile, log)
-    copy = {"model": name, "from": "as-written", "parameters": {"num_thread": threads()}, "stream": False}
-    ollama.post("/api/create", copy)
+    parameters = {"num_thread": threads()} | corrected_parameters(modelfile.read_text(encoding="utf-8"))
+    ollama.post("/api/create", {"model": name, "from": "as-written", "parameters": parameters, "stream": False})
 
 
 @contextmanager

@@ -109,6 +109,12 @@ def stops_in(modelfile_text: str) -> list[str]:
     return re.findall(r'^PARAMETER stop "(.+)"$', modelfile_text, re.MULTILINE)
 
 
+def corrected_parameters(modelfile_text: str) -> dict[str, int]:
+    """For stored files that ask for a `repeat_last_n` of -1, which turns the penalty off or is refused."""
+    older = re.search(r"^PARAMETER repeat_last_n -1\nPARAMETER num_ctx (\d+)$", modelfile_text, re.MULTILINE)
+    return {"repeat_last_n": int(older[1])} if older else {}
+
+
 def _can_be_quoted(text: str) -> bool:
     """A Modelfile has no escapes, and its parser drops characters that cannot be printed."""
     is_printable = text.replace("\n", "").isprintable()

@@ -109,7 +109,7 @@ def test_a_field_that_the_engine_would_ignore_is_refused(quirks):
         (LLAMA_CPP, {"prompt": "a", "echo": True}, {"prompt": "a", "n": 2}),
         (OLLAMA, {"prompt": "a", "max_tokens": 0}, {"prompt": "a", "max_tokens": 1}),
         (OLLAMA, {"prompt": "a", "logprobs": 2}, {"messages": [USER], "logprobs": True}),
-        (OLLAMA, {"messages": [USER], "frequency_penalty": 1}, {"messages": [USER], "frequency_penalty": 0}),
+        (OLLAMA, {"messages": [USER], "n": 2}, {"messages": [USER], "frequency_penalty": 1}),
     ],
 )
 def test_a_field_is_refused_only_in_the_form_that_the_engine_ignores(quirks, refused, accepted):

@@ -1,6 +1,7 @@
 """`tuneyard export --format gguf` on tiny models, with the real converters and engines."""
 
 import json
+import re
 import shutil
 from functools import partial
 from pathlib import Path
@@ -84,10 +85,12 @@ def test_both_engines_apply_the_models_repetition_penalty(run, tmp_path):
     question = {"model": "model", "messages": [user("Hello")], "temperature": 0, "max_tokens": 6}
     with ollama_server(tmp_path / "ollama", log) as ollama, llama_server(gguf.file, log) as llama:
         ollama_import(ollama, "model", gguf.modelfile, log)
-        asked = [(ollama, {}), (llama, llama_server_options(0.01)), (llama, {})]
+        gguf.modelfile.write_text(re.sub(r"repeat_last_n \d+", "repeat_last_n -1", gguf.modelfile.read_text()))
+        ollama_import(ollama, "older", gguf.modelfile, log)
+        asked = [(ollama, {}), (ollama, {"model": "older"}), (llama, llama_server_options(0.01)), (llama, {})]
         answers = [server.post("/v1/chat/completions", question | own)["choices"][0] for server, own in asked]
-    in_ollama, in_llama, without = (answer["message"]["content"].strip() for answer in answers)
-    assert in_ollama == in_llama != without
+    in_ollama, older, in_llama, without = (answer["message"]["content"].strip() for answer in answers)
+    assert in_ollama == older == in_llama != without
 
 
 @needs_engines
