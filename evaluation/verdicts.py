@@ -161,7 +161,7 @@ def _blind_spot(verdict: Verdict) -> str:
     if verdict.could_miss is None:
         return "These rows could hide a loss of any size."
     if not verdict.could_miss:
-        return "On all test rows together, its lead is too clear to hide a decline."
+        return "On all test rows together, it is very unlikely to be worse."
     return f"On all test rows together, its {verdict.metric} could be worse by up to {verdict.could_miss:.2g}."
 
 

@@ -2,6 +2,7 @@
 
 import logging
 
+from ..evaluation.answer_warnings import answer_warnings
 from ..evaluation.grading import for_judge, needs_own_process, with_grades
 from ..evaluation.metrics import JUDGE, set_metrics
 from ..evaluation.plan import RowsPlan, ScoringPlan
@@ -112,7 +113,7 @@ def evaluate(
             score_answers(job)
     judged = _judge(job, again=bool(missing))
     evaluation, earlier = _evaluation(job), run.evaluation()
-    evaluation.warnings = reward_warnings(recipe, run, evaluation)
+    evaluation.warnings = reward_warnings(recipe, run, evaluation) + answer_warnings(run.scores(evaluation.after))
     candidate = candidate_of(recipe, run, evaluation.after)
     if verdict := candidate.standing_verdict():
         evaluation.after_release = verdict.passed and verdict.key != candidate.verdict_key(verdict)
