@@ -50,7 +50,7 @@ def named_reference(recipe: DPORecipe, start: StartingModel, tokenizer: Any, bud
 def pairs_table(trainer: StepTrainer) -> Table:
     """The reference's log-probabilities of the chosen and the rejected answer of every pair that the run will see."""
     setup = trainer.setup
-    rows = 1 + max(max(split["index"][:], default=0) for split in (setup.train_rows, setup.validation_rows))
+    rows = 1 + max(max(split["index"][:]) for split in (setup.train_rows, setup.validation_rows) if len(split))
     if setup.recipe.dpo.reference:
         reference = named_reference(setup.recipe, setup.start, setup.processor, setup.memory.micro_batch_tokens)
     else:

@@ -17,6 +17,7 @@ from support.tiny_vlm import FAMILIES, picture_rows, vlm_recipe
 from tuneyard.methods import load_method
 from tuneyard.methods.loading import saved_model
 from tuneyard.recipes import load_recipe
+from tuneyard.recipes.loading import dump_recipe
 from tuneyard.worker import evaluate
 from tuneyard.worker.export import export
 
@@ -139,3 +140,9 @@ def test_the_commonest_token_is_that_of_all_rows_however_they_are_shared_out(tmp
     job = prepared.scoring_job()
     evaluate._score_parts(job, "starting model", job.plan.parts, Channel())
     assert [row.values["commonest_token_accuracy"] for row in seen] == [1, 0]
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_check_forecasts_the_time_of_training(method, tuneyard, tmp_path):
+    (tmp_path / "timed.yaml").write_text(dump_recipe(recipe_of(method, tmp_path, "train.max_steps=4")))
+    assert tuneyard("check", "timed.yaml", "--time", "--json").json["train_seconds"] is not None
