@@ -20,7 +20,7 @@ from tuneyard.recipes import Recipe
 from tuneyard.recipes.methods import recipe_class
 from tuneyard.store.runs import Run
 from tuneyard.worker import prepare
-from tuneyard.worker.jobs import PrepareJob, TrainJob
+from tuneyard.worker.jobs import PrepareJob, SilentChannel, TrainJob
 from tuneyard.worker.train import training_setup
 
 Dialogue = list[dict[str, str]]
@@ -78,10 +78,10 @@ def ours_against(stock: Figures | None, recipe: Recipe) -> Figures:
     files, start = data_files(recipe), resolve_start(recipe)
     recipe = fill_defaults(recipe, start)
     key = inputs_key(recipe, start, files, row_format(recipe.method))
-    data = prepare.run(PrepareJob(recipe=recipe, start=start, files=files, inputs_key=key), _Silence())
+    data = prepare.run(PrepareJob(recipe=recipe, start=start, files=files, inputs_key=key), SilentChannel())
     job = TrainJob(recipe=recipe, start=start, data=data, run=Run(Path(recipe.output_dir)))
     # The first step only warms up, as the search does for stock TRL.
-    ours = _timed(load_method(recipe.method).trainer(training_setup(job, _Silence())), skipped=1)
+    ours = _timed(load_method(recipe.method).trainer(training_setup(job, SilentChannel())), skipped=1)
     if stock is None:
         return {"tuneyard": ours}
     return {"stock": stock, "tuneyard": ours, "speed_up": round(stock["step_seconds"] / ours["step_seconds"], 2)}
@@ -107,11 +107,3 @@ class _Stopwatch(transformers.TrainerCallback):
         if args.device.type != "cpu":
             torch.accelerator.synchronize()
         self.seconds.append(time.monotonic() - self._began)
-
-
-class _Silence:
-    def progress(self, progress: Any) -> None:
-        pass
-
-    def stop_requested(self) -> bool:
-        return False
